@@ -1,9 +1,11 @@
 //! The vocabulary that every other crate shares: the job spec, findings, metrics and the API's objects. No I/O.
 
+pub mod device;
 mod finding;
 mod job_spec;
 mod metrics;
 mod parse;
+pub mod preview;
 mod settings;
 mod status;
 mod validate;

@@ -1,0 +1,56 @@
+//! What preflight tells of a job before it trains.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::device::Estimate;
+use crate::{Finding, JobSpec};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Preview {
+    /// Errors first, then grouped by code. The job would be accepted if none is an error.
+    pub findings: Vec<Finding>,
+    /// With every value resolved. This and all below may be missing after an error.
+    pub spec: Option<JobSpec>,
+    pub training: Option<DataSummary>,
+    pub validation: Option<DataSummary>,
+    pub total_steps: Option<u64>,
+    pub trainable_parameters: Option<u64>,
+    /// On the fastest device that the job fits.
+    pub estimate: Option<Estimate>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct DataSummary {
+    pub rows: u64,
+    /// Rows after splitting, joining and dropping.
+    pub sequences: u64,
+    pub tokens: u64,
+    pub trained_tokens: u64,
+    pub longest: u64,
+    pub histogram: Vec<LengthBucket>,
+    pub samples: Vec<SampleRow>,
+}
+
+/// The sequences of `from..=to` tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct LengthBucket {
+    pub from: u64,
+    pub to: u64,
+    pub sequences: u64,
+}
+
+/// A sequence as the model reads it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct SampleRow {
+    pub row: u64,
+    /// `chosen` or `rejected`, in a preference pair.
+    pub side: Option<String>,
+    pub spans: Vec<TextSpan>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct TextSpan {
+    pub text: String,
+    pub trained: bool,
+}
