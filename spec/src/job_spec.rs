@@ -12,7 +12,7 @@ use crate::{
     TrainOn,
 };
 
-pub(crate) const DEFAULT_LEARNING_RATE: f64 = 2.0e-4;
+const DEFAULT_BETA: f64 = 0.1;
 
 pub type Metadata = BTreeMap<String, String>;
 
@@ -27,6 +27,9 @@ pub struct JobSpec {
     pub suffix: Option<String>,
     #[serde(default = "default_seed")]
     pub seed: u64,
+    /// Of a project's waiting jobs, those with a higher priority start first.
+    #[serde(default)]
+    pub priority: i32,
     #[serde(default)]
     pub method: Method,
     #[schema(value_type = Option<BTreeMap<String, String>>)]
@@ -37,6 +40,7 @@ pub struct JobSpec {
     pub lora: LoraSpec,
     /// An adapter to start from. Its LoRA settings replace `lora`.
     pub init_adapter: Option<String>,
+    /// A full checkpoint to go on from, Luthier's or a Hugging Face Trainer's: its adapter, optimizer and step.
     pub resume_from: Option<String>,
     #[serde(default)]
     pub precision: Precision,
@@ -63,6 +67,7 @@ impl JobSpec {
             validation_file: None,
             suffix: None,
             seed: default_seed(),
+            priority: 0,
             method: Method::default(),
             metadata: None,
             hyperparameters: Hyperparameters::default(),
@@ -104,15 +109,27 @@ pub struct Hyperparameters {
     pub max_grad_norm: f64,
     /// By default the longest row, up to the model's context.
     pub max_seq_len: Option<usize>,
+    /// DPO only: the higher, the closer the model stays to its start.
+    pub beta: Option<f64>,
 }
 
 impl Default for Hyperparameters {
     fn default() -> Self {
+        Self::defaults(MethodType::Supervised)
+    }
+}
+
+impl Hyperparameters {
+    pub fn defaults(method: MethodType) -> Self {
+        let (learning_rate, beta) = match method {
+            MethodType::Supervised => (2.0e-4, None),
+            MethodType::Dpo => (5.0e-6, Some(DEFAULT_BETA)),
+        };
         Self {
             n_epochs: 3,
             max_steps: None,
             batch_size: 8,
-            learning_rate: DEFAULT_LEARNING_RATE,
+            learning_rate,
             lr_scheduler: LrScheduler::default(),
             warmup_steps: None,
             warmup_ratio: 0.03,
@@ -120,6 +137,7 @@ impl Default for Hyperparameters {
             weight_decay: 0.0,
             max_grad_norm: 1.0,
             max_seq_len: None,
+            beta,
         }
     }
 }
@@ -183,17 +201,35 @@ pub struct Columns {
     pub prompt: Option<String>,
     pub completion: Option<String>,
     pub text: Option<String>,
+    /// The better answer of a preference pair.
+    pub chosen: Option<String>,
+    pub rejected: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct EvaluationSpec {
     /// By default at the end of each epoch.
     pub every_steps: Option<u64>,
     /// A seeded random fraction of the training rows to validate on.
     pub holdout: Option<f64>,
+    /// Answered greedily before training and at each evaluation.
     pub sample_prompts: Vec<String>,
+    pub sample_max_tokens: usize,
+    /// Training ends after this many evaluations in a row without a new lowest validation loss.
     pub early_stopping_patience: Option<u32>,
+}
+
+impl Default for EvaluationSpec {
+    fn default() -> Self {
+        Self {
+            every_steps: None,
+            holdout: None,
+            sample_prompts: Vec::new(),
+            sample_max_tokens: 128,
+            early_stopping_patience: None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -1,18 +1,20 @@
-//! The ranges of the settings, and the settings that are not implemented.
+//! The ranges of the settings, and which go together.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use crate::{Finding, JobSpec, MethodType, Optimizer, Precision, Quantization};
+use crate::{Finding, JobSpec, MethodType, Precision, Quantization, TrainOn};
 
 const MAX_STEPS: u64 = 1_000_000_000;
+const MAX_SAMPLE_PROMPTS: usize = 32;
 
 impl JobSpec {
     /// Checks all that can be checked without the model or the data.
     pub fn validate(&self) -> Result<(), Finding> {
         self.check_text()?;
         self.check_ranges()?;
-        self.check_implemented()
+        self.check_evaluation()?;
+        self.check_combinations()
     }
 
     fn check_text(&self) -> Result<(), Finding> {
@@ -21,6 +23,7 @@ impl JobSpec {
             ("training_file", Some(&self.training_file)),
             ("validation_file", self.validation_file.as_ref()),
             ("init_adapter", self.init_adapter.as_ref()),
+            ("resume_from", self.resume_from.as_ref()),
         ];
         for (param, source) in sources {
             source.map_or(Ok(()), |source| text(param, source, 1..=4096))?;
@@ -37,7 +40,8 @@ impl JobSpec {
     }
 
     fn check_ranges(&self) -> Result<(), Finding> {
-        let Self { hyperparameters, lora, evaluation, checkpoint, .. } = self;
+        let Self { hyperparameters, lora, checkpoint, .. } = self;
+        within("priority", self.priority, -1000..=1000)?;
         within("hyperparameters.n_epochs", hyperparameters.n_epochs, 1..=100_000)?;
         within("hyperparameters.max_steps", hyperparameters.max_steps, 1..=MAX_STEPS)?;
         within("hyperparameters.batch_size", hyperparameters.batch_size, 1..=65_536)?;
@@ -47,52 +51,71 @@ impl JobSpec {
         within("hyperparameters.weight_decay", hyperparameters.weight_decay, 0.0..=100.0)?;
         within("hyperparameters.max_grad_norm", hyperparameters.max_grad_norm, 0.0..=1e12)?;
         within("hyperparameters.max_seq_len", hyperparameters.max_seq_len, 2..=1 << 24)?;
+        within("hyperparameters.beta", hyperparameters.beta, 0.0001..=100.0)?;
         within("lora.r", lora.r, 1..=512)?;
         within("lora.alpha", lora.alpha, 0.001..=65_536.0)?;
         within("lora.dropout", lora.dropout, 0.0..=0.99)?;
-        within("evaluation.every_steps", evaluation.every_steps, 1..=MAX_STEPS)?;
         within("checkpoint.every_steps", checkpoint.every_steps, 1..=MAX_STEPS)?;
-        within("checkpoint.keep", checkpoint.keep, 1..=10_000)?;
-        if let Some(holdout) = evaluation.holdout {
-            if !(holdout > 0.0 && holdout < 1.0) {
-                let remedy = "Use a fraction above 0 and below 1, such as 0.1.";
-                return Err(invalid("evaluation.holdout", format!("is {holdout}"), remedy));
-            }
-            if self.validation_file.is_some() {
-                let message = "`evaluation.holdout` and `validation_file` both give validation rows";
-                let finding = Finding::error("conflicting_fields", message, "Keep only one of the two.");
-                return Err(finding.param("evaluation.holdout"));
-            }
-        } else if evaluation.every_steps.is_some() && self.validation_file.is_none() {
-            let remedy = "Give a `validation_file` or an `evaluation.holdout`.";
-            return Err(invalid("evaluation.every_steps", "is set, but there are no validation rows", remedy));
-        }
-        Ok(())
+        within("checkpoint.keep", checkpoint.keep, 1..=10_000)
     }
 
-    fn check_implemented(&self) -> Result<(), Finding> {
-        let Self { hyperparameters, evaluation, .. } = self;
-        let refuse = |param, value: &dyn Display| Err(unsupported(param, value, "Leave it out."));
-        if self.method.kind != MethodType::Supervised {
-            refuse("method.type", &self.method.kind)
-        } else if hyperparameters.optimizer != Optimizer::Adamw {
-            refuse("hyperparameters.optimizer", &hyperparameters.optimizer)
-        } else if self.lora.dropout > 0.0 {
-            refuse("lora.dropout", &"a value above 0")
-        } else if self.resume_from.is_some() {
-            Err(unsupported("resume_from", "any value", "Use `init_adapter` to start from an adapter's weights."))
-        } else if self.quantization == Quantization::Int8 {
-            refuse("quantization", &self.quantization)
-        } else if self.quantization == Quantization::Nf4 && self.precision == Precision::Fp8 {
-            Err(unsupported("precision", "fp8 with quantization nf4", "Remove one of the two."))
-        } else if !evaluation.sample_prompts.is_empty() {
-            refuse("evaluation.sample_prompts", &"any prompt")
-        } else if evaluation.early_stopping_patience.is_some() {
-            refuse("evaluation.early_stopping_patience", &"any value")
-        } else {
-            Ok(())
+    fn check_evaluation(&self) -> Result<(), Finding> {
+        let evaluation = &self.evaluation;
+        within("evaluation.every_steps", evaluation.every_steps, 1..=MAX_STEPS)?;
+        within("evaluation.sample_max_tokens", evaluation.sample_max_tokens, 1..=4096)?;
+        within("evaluation.early_stopping_patience", evaluation.early_stopping_patience, 1..=10_000)?;
+        if evaluation.sample_prompts.len() > MAX_SAMPLE_PROMPTS {
+            let cause = format!("has {} prompts", evaluation.sample_prompts.len());
+            return Err(invalid("evaluation.sample_prompts", cause, format!("Keep {MAX_SAMPLE_PROMPTS} at most.")));
+        }
+        for prompt in &evaluation.sample_prompts {
+            text("evaluation.sample_prompts", prompt, 1..=32_768)?;
+        }
+        let without_rows = |param| {
+            let remedy = "Give a `validation_file` or an `evaluation.holdout`.";
+            Err(invalid(param, "is set, but there are no validation rows", remedy))
+        };
+        match (evaluation.holdout, &self.validation_file) {
+            (Some(holdout), _) if !(holdout > 0.0 && holdout < 1.0) => {
+                let remedy = "Use a fraction above 0 and below 1, such as 0.1.";
+                Err(invalid("evaluation.holdout", format!("is {holdout}"), remedy))
+            }
+            (Some(_), Some(_)) => {
+                let message = "`evaluation.holdout` and `validation_file` both give validation rows";
+                Err(conflict("evaluation.holdout", message, "Keep only one of the two."))
+            }
+            (None, None) if evaluation.early_stopping_patience.is_some() => {
+                without_rows("evaluation.early_stopping_patience")
+            }
+            (None, None) if evaluation.every_steps.is_some() && evaluation.sample_prompts.is_empty() => {
+                without_rows("evaluation.every_steps")
+            }
+            _ => Ok(()),
         }
     }
+
+    fn check_combinations(&self) -> Result<(), Finding> {
+        if self.precision == Precision::Fp8 && self.quantization != Quantization::None {
+            let value = format!("fp8 with quantization {}", self.quantization);
+            return Err(unsupported("precision", value, "Remove one of the two."));
+        }
+        let foreign = match self.method.kind {
+            MethodType::Supervised if self.hyperparameters.beta.is_some() => "hyperparameters.beta",
+            MethodType::Dpo if self.data.train_on == TrainOn::All => "data.train_on",
+            MethodType::Dpo if self.data.concatenate => "data.concatenate",
+            _ => return Ok(()),
+        };
+        Err(not_for_method(foreign, self.method.kind))
+    }
+}
+
+pub(crate) fn not_for_method(param: &str, method: MethodType) -> Finding {
+    let message = format!("`{param}` is set, but has no meaning for the method `{method}`");
+    conflict(param, message, "Leave it out, or change `method.type`.")
+}
+
+pub(crate) fn conflict(param: &str, message: impl Into<String>, remedy: &str) -> Finding {
+    Finding::error("conflicting_fields", message, remedy).param(param)
 }
 
 pub(crate) fn unsupported(param: &str, value: impl Display, remedy: &str) -> Finding {

@@ -11,12 +11,13 @@ static KNOWN: LazyLock<Value> = LazyLock::new(|| {
     let mut spec = JobSpec::new("", "");
     spec.data.columns = Some(Columns::default());
     let mut known = super::openai::mirror(&spec);
+    known["method"]["dpo"] = known["method"]["supervised"].clone();
     known["integrations"] = json!([]);
     known
 });
 
 /// What other trainers call our settings.
-const SYNONYMS: [(&str, &str); 12] = [
+const SYNONYMS: [(&str, &str); 13] = [
     ("base_model", "model"),
     ("dataset", "training_file"),
     ("epochs", "hyperparameters.n_epochs"),
@@ -28,6 +29,7 @@ const SYNONYMS: [(&str, &str); 12] = [
     ("num_train_epochs", "hyperparameters.n_epochs"),
     ("per_device_train_batch_size", "hyperparameters.batch_size"),
     ("rank", "lora.r"),
+    ("resume_from_checkpoint", "resume_from"),
     ("save_steps", "checkpoint.every_steps"),
 ];
 

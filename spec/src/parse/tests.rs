@@ -42,6 +42,17 @@ fn openais_spellings_are_accepted() {
 }
 
 #[test]
+fn dpo_has_defaults_of_its_own() {
+    let settings = |yaml| {
+        let spec = parse(&format!("method: {{type: dpo, dpo: {{hyperparameters: {{{yaml}}}}}}}")).unwrap();
+        assert_eq!(JobSpec::from_value(super::openai::mirror(&spec)).as_ref(), Ok(&spec));
+        (spec.hyperparameters.learning_rate, spec.hyperparameters.beta)
+    };
+    assert_eq!(settings("beta: auto"), (5e-6, Some(0.1)));
+    assert_eq!(settings("beta: 0.5, learning_rate_multiplier: 2"), (1e-5, Some(0.5)));
+}
+
+#[test]
 fn an_unknown_field_is_named_with_the_nearest_right_one() {
     for (yaml, param, nearest) in [
         ("hyperparameters: {learning_rat: 1}", "hyperparameters.learning_rat", "hyperparameters.learning_rate"),
@@ -70,8 +81,12 @@ fn a_wrong_value_is_refused_with_its_field_and_cause() {
         ("evaluation: {holdout: 1}", "invalid_value", "evaluation.holdout", "below 1"),
         ("evaluation: {every_steps: 5}", "invalid_value", "evaluation.every_steps", "no validation rows"),
         ("metadata: {a: \"\\0\"}", "invalid_value", "metadata.a", "NUL"),
-        ("method: {type: dpo, dpo: {hyperparameters: {beta: 1}}}", "unsupported_setting", "method.type", "dpo"),
-        ("quantization: int8", "unsupported_setting", "quantization", "int8"),
+        ("evaluation: {early_stopping_patience: 2}", "invalid_value", "evaluation.early_stopping_patience", "no val"),
+        ("method: {type: reinforcement, reinforcement: {}}", "unsupported_setting", "method.type", "dpo"),
+        ("method: {type: orpo}", "invalid_value", "method.type", "`dpo`"),
+        ("method: {dpo: {hyperparameters: {beta: 1}}}", "conflicting_fields", "method.dpo", "`supervised`"),
+        ("hyperparameters: {beta: 0.1}", "conflicting_fields", "hyperparameters.beta", "`supervised`"),
+        ("method: {type: dpo}\ndata: {train_on: all}", "conflicting_fields", "data.train_on", "`dpo`"),
         ("quantization: nf4\nprecision: fp8", "unsupported_setting", "precision", "nf4"),
         ("integrations: [{type: wandb}]", "unsupported_setting", "integrations", "Leave it out"),
         (
