@@ -1,6 +1,6 @@
 """Holds `luthier train` to transformers + PEFT on any model and device, at the limits of the engine's tests.
 
-usage: parity.py [MODEL] [--device D] [--precision P ...]
+usage: parity.py [MODEL] [--device D] [--precision P ...] [--quantization Q]
 """
 
 import argparse
@@ -52,10 +52,10 @@ def distance(found: Tensors, expected: Tensors) -> float:
     return worst([((found[name] - value).norm() / value.norm()).item() for name, value in expected.items()])
 
 
-def run_luthier(model: str, folder: Path, device: str, precision: str) -> Run:
+def run_luthier(model: str, folder: Path, device: str, precision: str, quantization: str) -> Run:
     """Recovers each step's gradient from its checkpoint: AdamW's first moment gains a tenth of it, clipped."""
     spec = json.loads((folder / "job.json").read_text())
-    spec |= {"model": model, "precision": precision} | {
+    spec |= {"model": model, "precision": precision, "quantization": quantization} | {
         k: str(folder / spec[k]) for k in ("training_file", "init_adapter")
     }
     with tempfile.TemporaryDirectory() as output:
@@ -73,8 +73,8 @@ def run_luthier(model: str, folder: Path, device: str, precision: str) -> Run:
     return run
 
 
-def compare(model: str, folder: Path, expected: Run, device: str, precision: str) -> Distance:
-    found = run_luthier(model, folder, device, precision)
+def compare(model: str, folder: Path, expected: Run, device: str, precision: str, quantization: str = "none") -> Distance:
+    found = run_luthier(model, folder, device, precision, quantization)
     start = load_file(folder / "start/adapter_model.safetensors")
     updates = [{name: run.adapter[name] - value for name, value in start.items()} for run in (found, expected)]
     return Distance(
@@ -85,10 +85,10 @@ def compare(model: str, folder: Path, expected: Run, device: str, precision: str
     )
 
 
-def expect(model: str, folder: Path, device: str) -> Run:
+def expect(model: str, folder: Path, device: str, quantization: str = "none") -> Run:
     """A job for a full-size model, and PEFT's run of it."""
     reference.write_job(model, folder, rank=12, learning_rate=2e-5, b_deviation=0.002, device=device)
-    return reference.train(model, folder, device)
+    return reference.train(model, folder, device, quantization)
 
 
 def main() -> None:
@@ -96,10 +96,11 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=luthier.SMOL)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", nargs="+", default=["f32", "bf16"])
+    parser.add_argument("--quantization", choices=["none", "int8", "nf4"], default="none")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        expected = expect(args.model, Path(name), args.device)
-        results = [compare(args.model, Path(name), expected, args.device, precision) for precision in args.precision]
+        expected = expect(args.model, Path(name), args.device, args.quantization)
+        results = [compare(args.model, Path(name), expected, args.device, precision, args.quantization) for precision in args.precision]
     for result in results:
         print(f"{'pass' if result.passes else 'FAIL'}  {result.precision}: {result}")
     sys.exit(not all(result.passes for result in results))
