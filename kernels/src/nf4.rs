@@ -1,11 +1,11 @@
-//! QLoRA's 4-bit NormalFloat with double quantization, in the layout and with the values of bitsandbytes.
+//! QLoRA's 4-bit NormalFloat, in the layout and with the values of bitsandbytes.
 
 use std::ops::Range;
-use std::sync::LazyLock;
 
 use rayon::prelude::*;
 
-use crate::HostMatrix;
+use crate::codebook::{inverse, largest_magnitude};
+use crate::{Codebook, HostMatrix, Storage};
 
 /// One module's weights. Element `i`, counted row by row, is `VALUES[code i] * scale(i / BLOCK)`.
 ///
@@ -16,11 +16,22 @@ pub struct Nf4Matrix {
     pub cols: usize,
     /// Two elements a byte, the earlier in the upper half.
     pub codes: Vec<u8>,
-    /// For each block, an index into [`Self::scale_values`].
-    pub scale_codes: Vec<u8>,
-    /// For each `GROUP` blocks.
-    pub group_scales: Vec<f32>,
-    pub scale_offset: f32,
+    pub scales: Nf4Scales,
+}
+
+/// The scale of each `BLOCK` elements.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Nf4Scales {
+    /// bitsandbytes' `absmax`.
+    Plain(Vec<f32>),
+    /// Double quantization: its `absmax`, `nested_absmax` and `nested_offset`.
+    Double {
+        /// Of [`Codebook::signed`].
+        codes: Vec<u8>,
+        /// For each `GROUP` blocks.
+        group_scales: Vec<f32>,
+        offset: f32,
+    },
 }
 
 impl Nf4Matrix {
@@ -46,28 +57,27 @@ impl Nf4Matrix {
         1.0,
     ];
 
-    /// The 8-bit code of the scales, rising: 0, 1, and with either sign the middles of `2^d` equal steps through
-    /// each of seven decades.
-    pub fn scale_values() -> &'static [f32; 256] {
-        static VALUES: LazyLock<[f32; 256]> = LazyLock::new(|| {
-            let decade = |d: i32| {
-                let middle = move |step: i32| 0.1 + 0.9 * (f64::from(step) + 0.5) / f64::from(1 << d);
-                (0..1 << d).map(move |step| (middle(step) * 10f64.powi(d - 6)) as f32)
-            };
-            let mut values: Vec<f32> = (0..7).flat_map(decade).flat_map(|v| [v, -v]).chain([0.0, 1.0]).collect();
-            values.sort_by(f32::total_cmp);
-            values.try_into().expect("127 of each sign, and two more")
-        });
-        &VALUES
-    }
-
-    /// The lengths of `codes`, `scale_codes` and `group_scales`.
+    /// The numbers of bytes of `codes`, of blocks and of groups.
     pub const fn lengths(elements: usize) -> [usize; 3] {
         let blocks = elements.div_ceil(Self::BLOCK);
         [elements / 2, blocks, blocks.div_ceil(Self::GROUP)]
     }
 
-    /// On every core. The result does not depend on their number.
+    /// Whether every list has the length that the shape asks for.
+    pub fn is_whole(&self) -> bool {
+        let [code_bytes, blocks, groups] = Self::lengths(self.rows * self.cols);
+        let scales_are = match &self.scales {
+            Nf4Scales::Plain(scales) => scales.len() == blocks,
+            Nf4Scales::Double { codes, group_scales, .. } => codes.len() == blocks && group_scales.len() == groups,
+        };
+        self.codes.len() == code_bytes && scales_are
+    }
+
+    pub fn storage(&self) -> Storage {
+        if matches!(self.scales, Nf4Scales::Plain(_)) { Storage::Nf4Plain } else { Storage::Nf4 }
+    }
+
+    /// With double quantization, on every core. The result does not depend on their number.
     pub fn quantize(weights: HostMatrix) -> Self {
         assert!(weights.cols.is_multiple_of(8), "{} columns", weights.cols);
         let [code_bytes, blocks, _] = Self::lengths(weights.rows * weights.cols);
@@ -80,22 +90,23 @@ impl Nf4Matrix {
             blocks.zip(scales).for_each(|((block, codes), scale)| *scale = quantize_block(block, codes));
         });
 
-        let scale_offset = (scales.iter().copied().map(f64::from).sum::<f64>() / blocks as f64) as f32;
-        scales.iter_mut().for_each(|scale| *scale -= scale_offset);
-        let group_scales: Vec<f32> = scales.chunks(Self::GROUP).map(largest_magnitude).collect();
-        let bounds: Vec<f32> = Self::scale_values().windows(2).map(|pair| (pair[0] + pair[1]) / 2.0).collect();
-        let scale_codes = scales.par_iter().enumerate().map(|(block, scale)| {
-            let unit = scale * inverse(group_scales[block / Self::GROUP]);
-            bounds.partition_point(|&bound| bound < unit) as u8
-        });
-        let scale_codes = scale_codes.collect();
-        Self { rows: weights.rows, cols: weights.cols, codes, scale_codes, group_scales, scale_offset }
+        let offset = (scales.iter().copied().map(f64::from).sum::<f64>() / blocks as f64) as f32;
+        scales.iter_mut().for_each(|scale| *scale -= offset);
+        let mut scale_codes = vec![0; blocks];
+        let groups = scales.par_chunks(Self::GROUP).zip(scale_codes.par_chunks_mut(Self::GROUP));
+        let group_scales = groups.map(|(scales, codes)| Codebook::signed().encode(scales, codes)).collect();
+        let scales = Nf4Scales::Double { codes: scale_codes, group_scales, offset };
+        Self { rows: weights.rows, cols: weights.cols, codes, scales }
     }
 
-    /// The product is rounded before the offset is added.
     pub fn scale(&self, block: usize) -> f32 {
-        let unit = Self::scale_values()[usize::from(self.scale_codes[block])];
-        unit * self.group_scales[block / Self::GROUP] + self.scale_offset
+        match &self.scales {
+            Nf4Scales::Plain(scales) => scales[block],
+            // The product is rounded before the offset is added.
+            Nf4Scales::Double { codes, group_scales, offset } => {
+                Codebook::signed().decode(codes[block], group_scales[block / Self::GROUP]) + offset
+            }
+        }
     }
 
     /// The values of some rows, which a back end then rounds to its activations' type.
@@ -106,15 +117,6 @@ impl Nf4Matrix {
         };
         (rows.start * self.cols..rows.end * self.cols).map(value).collect()
     }
-}
-
-/// By their bits, which order as magnitudes do and keep a NaN.
-fn largest_magnitude(values: &[f32]) -> f32 {
-    f32::from_bits(values.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0))
-}
-
-fn inverse(scale: f32) -> f32 {
-    scale.max(1e-38).recip()
 }
 
 /// Gives the block's scale.

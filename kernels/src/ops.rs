@@ -2,11 +2,25 @@
 //!
 //! Operands never overlap unless their comment says so, and outputs are written whole whatever they held.
 
-use crate::{LinearId, Matrix};
+use crate::{LinearId, Matrix, MomentFormat};
+
+/// `to[i] = W[tokens[i]] * scale + positions[position of i]`, at the positions of the current tree.
+#[derive(Clone, Copy, Debug)]
+pub struct Embed {
+    /// A layer shaped as a head.
+    pub table: LinearId,
+    /// u32 `[T, 1]`
+    pub tokens: Matrix,
+    pub scale: f32,
+    /// f32 `[positions, K]`. As with [`Rope::table`], leaving out its first rows moves the tokens on.
+    pub positions: Option<Matrix>,
+    /// f32 `[T, K]`
+    pub to: Matrix,
+}
 
 /// `y = x W^T + bias + LoRA(x)`.
 ///
-/// `x` has [`Backend::margin`](crate::Backend::margin) spare columns to its right. The back end keeps the adapter's
+/// `x` has [`Sizes::margin`](crate::Sizes::margin) spare columns to its right. The back end keeps the adapter's
 /// `x A^T` there, so that one product over `K + margin` features does both terms, and reads it again in backward.
 #[derive(Clone, Copy, Debug)]
 pub struct Linear {
@@ -15,6 +29,8 @@ pub struct Linear {
     pub x: Matrix,
     /// act `[T, N]`; f32 for the head.
     pub y: Matrix,
+    /// u32 `[T, 1]`, dense: each token's [`Mask::token_key`](crate::Mask::token_key). Without them nothing is dropped.
+    pub dropout_keys: Option<Matrix>,
 }
 
 /// `dx = dy (W + scale B A)`, and the adapter's gradients are added to `gradients`.
@@ -29,17 +45,30 @@ pub struct LinearBackward {
     pub dx: Option<Matrix>,
     /// f32 `[1, parameters]`, laid out like the parameters.
     pub gradients: Matrix,
+    /// As in forward.
+    pub dropout_keys: Option<Matrix>,
 }
 
-/// `residual += delta`, then RMS normalization: `unit = residual * inverse_rms`, `y = unit * weight`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormKind {
+    Rms,
+    /// LayerNorm: the same, after the row's mean is taken away.
+    Layer,
+}
+
+/// `residual += delta + second_delta`, then `unit = (residual - mean) * inverse_rms` and `y = unit * weight + bias`.
 #[derive(Clone, Copy, Debug)]
 pub struct Norm {
+    pub kind: NormKind,
     /// f32 `[T, D]`, updated in place.
     pub residual: Matrix,
     /// act `[T, D]`
     pub delta: Option<Matrix>,
+    /// Of a block that ran beside `delta`'s, and so only with that.
+    pub second_delta: Option<Matrix>,
     /// f32 `[1, D]`
     pub weight: Matrix,
+    pub bias: Option<Matrix>,
     pub epsilon: f32,
     /// act `[T, D]`, kept for backward.
     pub unit: Matrix,
@@ -50,8 +79,10 @@ pub struct Norm {
 }
 
 /// With `g = dy * weight`: `d_residual += inverse_rms * (g - unit * mean(g * unit))`.
+/// LayerNorm also takes `mean(g)` from `g`.
 #[derive(Clone, Copy, Debug)]
 pub struct NormBackward {
+    pub kind: NormKind,
     /// act `[T, D]`
     pub dy: Matrix,
     pub weight: Matrix,
@@ -61,6 +92,18 @@ pub struct NormBackward {
     pub d_residual: Matrix,
     /// act `[T, D]`: the new `d_residual`, rounded.
     pub d_delta: Matrix,
+}
+
+/// RMS normalization of a block's output, before it joins the residual: `y = x * inverse_rms * weight`.
+#[derive(Clone, Copy, Debug)]
+pub struct OutputNorm {
+    /// act `[T, D]`. Backward reads it again, and needs nothing else of forward.
+    pub x: Matrix,
+    /// f32 `[1, D]`
+    pub weight: Matrix,
+    pub epsilon: f32,
+    /// act `[T, D]`
+    pub y: Matrix,
 }
 
 /// RMS normalization of each query and key head, before it is rotated.
@@ -84,6 +127,7 @@ pub struct Rope {
     /// A multiple of 8, up to 256.
     pub head_size: usize,
     /// f32 `[positions, 2H]`, dense: H cosines, then H sines, possibly scaled. H is a multiple of 4.
+    /// Without its first `P` rows, it turns each token as if it stood `P` positions later.
     pub table: Matrix,
     pub norm: Option<HeadNorm>,
 }
@@ -125,6 +169,43 @@ pub struct AttentionGradients {
     pub scratch: Matrix,
 }
 
+/// Attention of the last `T` tokens of one sequence of `S`, each to itself and those before. It reads no tree.
+#[derive(Clone, Copy, Debug)]
+pub struct CachedAttention {
+    pub shape: AttentionShape,
+    /// As in [`Attention`].
+    pub slopes: Option<Matrix>,
+    /// act `[T, query_heads * head_size]`
+    pub queries: Matrix,
+    /// act `[S, kv_heads * head_size]`, already rotated, and ending with the queries' own.
+    pub keys: Matrix,
+    /// Shaped like `keys`.
+    pub values: Matrix,
+    /// Shaped like `queries`.
+    pub out: Matrix,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Nonlinearity {
+    /// `x * sigmoid(x)`
+    Silu,
+    /// `x * (1 + erf(x / sqrt(2))) / 2`
+    Gelu,
+    /// `x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3))) / 2`
+    GeluTanh,
+}
+
+/// `y = function(x)`; or if gated, with `x = [gate | up]`, `y = function(gate) * up`.
+#[derive(Clone, Copy, Debug)]
+pub struct Activation {
+    pub function: Nonlinearity,
+    pub gated: bool,
+    /// act `[T, F]`; `[T, 2F]` if gated.
+    pub x: Matrix,
+    /// act `[T, F]`
+    pub y: Matrix,
+}
+
 /// The tokens that rows of logits should predict. A row shared by several sequences has several.
 #[derive(Clone, Copy, Debug)]
 pub struct Targets {
@@ -135,13 +216,15 @@ pub struct Targets {
     pub tokens: Matrix,
 }
 
-/// Each target's negative log-likelihood, and the gradient of `weight` times their sum.
+/// Each target's negative log-likelihood, and the gradient of `weight` times their weighted sum.
 #[derive(Clone, Copy, Debug)]
 pub struct CrossEntropy {
     /// f32 `[rows, vocabulary]`
     pub logits: Matrix,
     pub targets: Targets,
     pub weight: f32,
+    /// f32, shaped like `targets.tokens` and dense, of either sign. Without them each is 1.
+    pub target_weights: Option<Matrix>,
     /// f32 `[targets, 2]`, dense: the loss, and 1 if the target is the row's first largest logit, else 0.
     /// Only these rows' targets are written.
     pub scores: Matrix,
@@ -168,6 +251,9 @@ pub struct AdamW {
     /// Each f32 `[1, parameters]`, a multiple of 8.
     pub parameters: Matrix,
     pub gradients: Matrix,
+    /// The step uses the new moments before they are rounded to this.
+    pub moments: MomentFormat,
+    /// Each a [`MomentFormat::matrix`].
     pub first_moment: Matrix,
     pub second_moment: Matrix,
     /// f32 `[1, 1]`

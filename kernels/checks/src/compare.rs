@@ -26,7 +26,7 @@ impl<F: Fn(usize, usize) -> Estimate + Sync> Reference for F {}
 ///
 /// One element gets 8, which chance does not reach. Many get 2, which leaves room for errors that go together
 /// but exposes a slight bias that no single element would.
-fn limit(count: usize) -> f64 {
+pub fn limit(count: usize) -> f64 {
     2.0 + 6.0 / (count as f64).sqrt()
 }
 

@@ -82,6 +82,15 @@ impl Estimate {
         self.through(root, if root == 0.0 { 0.0 } else { 0.5 / root })
     }
 
+    /// The normal distribution's `P(X < self)`. Devices take it from `1 + erf`, so it errs as a function's value of 1 does.
+    pub fn normal_share(self) -> Self {
+        let x = self.value.clamp(-8.0, 8.0);
+        let density = (-x * x / 2.0).exp() / std::f64::consts::TAU.sqrt();
+        // x + x^3 / 3 + x^5 / (3 * 5) + ...
+        let terms = (1..150).scan(x, |term, n| Some(std::mem::replace(term, *term * x * x / f64::from(2 * n + 1))));
+        Self { value: 0.5 + density * terms.sum::<f64>(), ..self.through(1.0, density) }
+    }
+
     /// The result of a function that has this value and slope here.
     fn through(self, value: f64, slope: f64) -> Self {
         Self { value, variance: self.variance * slope * slope + Format::F32.variance(FUNCTION_ROUNDINGS * value) }

@@ -15,7 +15,7 @@ use std::fmt;
 
 use luthier_kernels::Backend;
 
-use crate::operations::{adamw, attention, head, linear, loss, memory, norm, rope, swiglu};
+use crate::operations::{activation, adamw, attention, head, linear, loss, memory, norm, rope};
 use crate::rig::Rig;
 
 /// Every operation at small and awkward shapes: quick enough for an emulated device.
@@ -27,7 +27,7 @@ pub fn all() -> Vec<Check> {
         norm::checks,
         rope::checks,
         attention::checks,
-        swiglu::checks,
+        activation::checks,
         loss::checks,
         adamw::checks,
     ];
@@ -42,7 +42,7 @@ pub fn large() -> Vec<Check> {
         norm::large,
         rope::large,
         attention::large,
-        swiglu::large,
+        activation::large,
         loss::large,
         adamw::large,
     ];

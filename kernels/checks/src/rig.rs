@@ -3,7 +3,7 @@
 use std::hash::{DefaultHasher, Hasher};
 use std::ops::Range;
 
-use luthier_kernels::{Backend, BufferId, DType, Matrix, Place};
+use luthier_kernels::{AttentionShape, Backend, BufferId, DType, Matrix, Place, Reservation};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
@@ -89,6 +89,12 @@ impl<'a> Rig<'a> {
             self.backend.free(operand.matrix.buffer)?;
         }
         Ok(Report { worst: self.worst, digest: self.digest.finish() })
+    }
+
+    /// For a check that runs no attention.
+    pub fn reserve(&mut self, tokens: usize) -> Outcome {
+        let attention = AttentionShape { query_heads: 1, kv_heads: 1, head_size: 8, scale: 1.0, window: None };
+        Ok(self.backend.reserve(Reservation { tokens, attention })?)
     }
 
     /// Random values of about `size`. Rows differ in size, so that taking another row's statistics shows.

@@ -1,25 +1,24 @@
 use std::num::NonZero;
 
 use luthier_kernels::{
-    AdamW, Attention, AttentionGradients, AttentionShape, Backend, BufferId, Capacity, CrossEntropy, Error, Linear,
-    LinearBackward, LinearId, LinearShape, LinearWeights, Matrix, Norm, NormBackward, Place, Precision, Profile,
-    Result, Rope, RowMove, TokenTree,
+    Activation, AdamW, Attention, AttentionGradients, Backend, BufferId, CachedAttention, Capacity, CrossEntropy,
+    Embed, Error, Linear, LinearBackward, LinearId, LinearShape, LinearWeights, Matrix, Norm, NormBackward, OutputNorm,
+    Place, Precision, Profile, Reservation, Result, Rope, RowMove, Sizes, TokenTree,
 };
 
+use crate::CpuSizes;
 use crate::isa::{Isa, dispatch};
 use crate::memory::{Arena, Pages, Scratch, available_memory, total_memory};
 use crate::ops::attention::{self, Tree};
 use crate::ops::linear::{self, Layer};
-use crate::ops::{Context, adamw, cross_entropy, norm, rope, rows, swiglu};
-use crate::pack::STRIP;
+use crate::ops::{Context, activation, adamw, cross_entropy, norm, rope, rows};
 use crate::pool::Pool;
-use crate::simd::Word;
 
 const MAX_THREADS: usize = 1024;
 
 pub struct CpuBackend {
     isa: Isa,
-    precision: Precision,
+    sizes: CpuSizes,
     cx: Context,
     layers: Vec<Layer>,
     /// Holds the layers' packed matrices.
@@ -32,6 +31,16 @@ pub struct CpuBackend {
 /// bf16 where the processor multiplies it natively, else f32.
 pub fn fastest_precision() -> Precision {
     if matches!(Isa::from_environment(), Ok(Isa::Avx512Bf16)) { Precision::Bf16 } else { Precision::F32 }
+}
+
+/// Roughly the arithmetic ceiling at [`fastest_precision`], for estimates: that of a Zen 4 core, for each thread.
+pub fn peak_flops() -> Result<f64> {
+    let per_thread = match Isa::from_environment()? {
+        Isa::Avx512Bf16 => 230e9,
+        Isa::Avx512 | Isa::Avx2 => 105e9,
+        Isa::Portable => 25e9,
+    };
+    Ok(per_thread * threads_from_environment()? as f64)
 }
 
 /// What [`CpuBackend::new`] will use, such as `CPU (avx512bf16, 2 threads)`.
@@ -74,7 +83,7 @@ impl CpuBackend {
         let cx = Context { pool: Pool::new(threads)?, buffers: Default::default(), profile: Default::default() };
         Ok(Self {
             isa,
-            precision,
+            sizes: CpuSizes { precision },
             cx,
             layers: Vec::new(),
             arena: Arena::default(),
@@ -82,43 +91,23 @@ impl CpuBackend {
             tree: Tree::default(),
         })
     }
-
-    fn attention_scratch_bytes(&self, tokens: usize, kv_heads: usize, head_size: usize) -> usize {
-        attention::scratch_bytes(tokens, kv_heads, head_size, size_of::<Word>() / self.precision.activation().size())
-    }
-
-    /// `reserve` can only guess at attention's shape. Where that was too little, this grows the scratch memory once.
-    fn reserve_attention(&mut self, shape: AttentionShape) -> Result<()> {
-        let bytes = self.attention_scratch_bytes(self.tree.tokens.len(), shape.kv_heads, shape.head_size);
-        if bytes > self.scratch.len() {
-            self.scratch = Pages::new(bytes)?;
-        }
-        Ok(())
-    }
 }
 
 /// Runs an operation with this back end's `V` and `E`.
 macro_rules! run {
     ($backend:ident, $call:expr) => {{
-        dispatch!($backend.isa, $backend.precision, $call);
+        dispatch!($backend.isa, $backend.sizes.precision, $call);
         Ok(())
     }};
 }
 
 impl Backend for CpuBackend {
-    fn precision(&self) -> Precision {
-        self.precision
+    fn sizes(&self) -> &dyn Sizes {
+        &self.sizes
     }
 
     fn capacity(&self) -> Result<Capacity> {
-        Ok(Capacity {
-            total_bytes: total_memory(),
-            free_bytes: available_memory(),
-            separate_host_memory: false,
-            // These shape the sums, so they must not follow the number of threads.
-            saturating_tokens: 768,
-            saturating_logit_rows: 192,
-        })
+        Ok(Capacity { total_bytes: total_memory(), free_bytes: available_memory() })
     }
 
     fn allocate(&mut self, bytes: usize, _: Place) -> Result<BufferId> {
@@ -155,36 +144,18 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
-    fn margin(&self, shape: &LinearShape) -> usize {
-        linear::margin(shape)
-    }
-
-    fn linear_bytes(&self, shape: &LinearShape) -> usize {
-        linear::expected_bytes(shape, self.precision.activation())
-    }
-
-    fn scratch_bytes(&self, tokens: usize, layers: &[LinearShape]) -> usize {
-        // In nearly all models, the keys are no wider than the narrowest input of a layer.
-        let key_width = layers.iter().map(|shape| shape.inputs).min().unwrap_or(0);
-        let attention = self.attention_scratch_bytes(tokens, key_width.div_ceil(STRIP), STRIP);
-        layers
-            .iter()
-            .map(|shape| linear::scratch_bytes(tokens, shape, self.precision.activation()))
-            .fold(attention, usize::max)
-    }
-
     fn load_linear(&mut self, shape: &LinearShape, weights: LinearWeights) -> Result<LinearId> {
         // SAFETY: the layers never leave this back end, which holds the arena.
-        let layer = dispatch!(self.isa, self.precision, unsafe {
+        let layer = dispatch!(self.isa, self.sizes.precision, unsafe {
             linear::load::<V, E>(&self.cx, &mut self.arena, shape, weights)
         })?;
         self.layers.push(layer);
         Ok(LinearId(self.layers.len() - 1))
     }
 
-    fn reserve(&mut self, tokens: usize) -> Result<()> {
+    fn reserve(&mut self, reservation: Reservation) -> Result<()> {
         let shapes: Vec<_> = self.layers.iter().map(|layer| layer.shape.clone()).collect();
-        self.scratch = Pages::new(self.scratch_bytes(tokens, &shapes))?;
+        self.scratch = Pages::new(self.sizes.scratch_bytes(reservation, &shapes))?;
         Ok(())
     }
 
@@ -197,8 +168,8 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
-    fn embed(&mut self, table: LinearId, tokens: Matrix, to: Matrix) -> Result<()> {
-        run!(self, linear::embed::<V>(&self.cx, &self.layers[table.0], tokens, to))
+    fn embed(&mut self, op: Embed) -> Result<()> {
+        run!(self, linear::embed::<V>(&self.cx, &self.layers[op.table.0], op, &self.tree.tokens.positions))
     }
 
     fn linear(&mut self, op: Linear) -> Result<()> {
@@ -217,6 +188,14 @@ impl Backend for CpuBackend {
         run!(self, norm::backward::<V, E>(&self.cx, op))
     }
 
+    fn output_norm(&mut self, op: OutputNorm) -> Result<()> {
+        run!(self, norm::output::<V, E>(&self.cx, op))
+    }
+
+    fn output_norm_backward(&mut self, op: OutputNorm) -> Result<()> {
+        run!(self, norm::output_backward::<V, E>(&self.cx, op))
+    }
+
     fn rope(&mut self, op: Rope) -> Result<()> {
         run!(self, rope::forward::<V, E>(&self.cx, op, &self.tree.tokens.positions))
     }
@@ -226,21 +205,23 @@ impl Backend for CpuBackend {
     }
 
     fn attention(&mut self, op: Attention) -> Result<()> {
-        self.reserve_attention(op.shape)?;
         run!(self, attention::forward::<V, E>(&self.cx, Scratch(self.scratch.bytes()), &self.tree, op))
     }
 
     fn attention_backward(&mut self, op: Attention, gradients: AttentionGradients) -> Result<()> {
-        self.reserve_attention(op.shape)?;
         run!(self, attention::backward::<V, E>(&self.cx, Scratch(self.scratch.bytes()), &self.tree, op, gradients))
     }
 
-    fn swiglu(&mut self, gate_up: Matrix, y: Matrix) -> Result<()> {
-        run!(self, swiglu::forward::<V, E>(&self.cx, gate_up, y))
+    fn cached_attention(&mut self, op: CachedAttention) -> Result<()> {
+        run!(self, attention::cached::<V, E>(&self.cx, op))
     }
 
-    fn swiglu_backward(&mut self, gate_up: Matrix, dy: Matrix) -> Result<()> {
-        run!(self, swiglu::backward::<V, E>(&self.cx, gate_up, dy))
+    fn activation(&mut self, op: Activation) -> Result<()> {
+        run!(self, activation::forward::<V, E>(&self.cx, op))
+    }
+
+    fn activation_backward(&mut self, op: Activation) -> Result<()> {
+        run!(self, activation::backward::<V, E>(&self.cx, op))
     }
 
     fn cross_entropy(&mut self, op: CrossEntropy) -> Result<()> {

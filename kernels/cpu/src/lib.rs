@@ -14,10 +14,12 @@ mod product;
 mod share;
 mod signal;
 mod simd;
+mod sizes;
 
-pub use backend::{CpuBackend, describe, fastest_precision};
+pub use backend::{CpuBackend, describe, fastest_precision, peak_flops};
 pub use isa::Isa;
-pub use memory::available_memory;
+pub use memory::{available_memory, total_memory};
+pub use sizes::CpuSizes;
 
 /// An environment variable, unless it is empty.
 fn setting(name: &str) -> Option<String> {

@@ -97,9 +97,14 @@ impl Buffers {
         unsafe { GridMut::from_grid(self.input(matrix, shape)) }
     }
 
+    /// A column of words.
+    pub fn words(&self, matrix: Matrix, rows: usize) -> Grid<'_, Word> {
+        self.typed(matrix, DType::U32, [rows, 1])
+    }
+
     /// A column of indices.
     pub fn indices(&self, matrix: Matrix, rows: usize) -> impl Fn(usize) -> usize + Copy + Sync {
-        let column = self.typed::<Word>(matrix, DType::U32, [rows, 1]);
+        let column = self.words(matrix, rows);
         move |row| column.row(row)[0] as usize
     }
 

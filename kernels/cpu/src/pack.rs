@@ -124,6 +124,17 @@ fn pack_word<V: Simd, F: Element, E: Element>(first: &[F], second: &[F], scale: 
     }
 }
 
+/// Stores terms `2 * pair` and `2 * pair + 1` of a strip's sums, for the columns from `at` on.
+#[inline(always)]
+pub fn store_pair<V: Simd, E: Element>([first, second]: [V; 2], to: &mut GridMut<Word>, pair: usize, at: usize) {
+    if E::IS_F32 {
+        first.store_bits(&mut to.row(2 * pair)[at..]);
+        second.store_bits(&mut to.row(2 * pair + 1)[at..]);
+    } else {
+        V::pair(first, second).store_bits(&mut to.row(pair)[at..]);
+    }
+}
+
 /// Fills a strip that is given by its columns. What `column` leaves out is zero.
 ///
 /// `F` is `E` or f32, and `scale` applies only to f32.

@@ -28,9 +28,26 @@ struct Logits {
 
 DEVICE float exp_below(float logit, float largest) { return fast_exp2((logit - largest) * LOG2_E); }
 
-KERNEL(THREADS, 1) cross_entropy(Rows<const float> logits, const u32* starts, const u32* targets, float weight,
-                                 float* scores, Rows<act> d_logits, int vocabulary) {
-    begin_kernel();
+// Without weights, targets are only counted.
+struct Unweighted {
+    using Sum = int;
+    DEVICE int operator[](int) const { return 1; }
+    DEVICE int sum(int first, int end) const { return end - first; }
+};
+struct Weighted {
+    using Sum = float;
+    const float* weights;
+    DEVICE float operator[](int target) const { return weights[target]; }
+    DEVICE float sum(int first, int end) const {
+        float total = 0.0f;
+        for (int target = first; target < end; ++target) total += weights[target];
+        return total;
+    }
+};
+
+template <class Weights>
+DEVICE void score_row(Rows<const float> logits, const u32* starts, const u32* targets, float weight, float* scores,
+                      Rows<act> d_logits, int vocabulary, Weights weights) {
     const float* const row = logits[blockIdx.x];
     const int first_target = starts[blockIdx.x], end_target = starts[blockIdx.x + 1];
     const int sweeps = ceil_div(vocabulary, SWEEP);
@@ -57,7 +74,7 @@ KERNEL(THREADS, 1) cross_entropy(Rows<const float> logits, const u32* starts, co
     // A float holds any token's id exactly.
     const float best = -block_max(own_largest == largest ? -float(own_best) : -infinity(), shared_floats() + 2 * WARP);
 
-    const float share = weight * (end_target - first_target) / sum;
+    const float share = weight * weights.sum(first_target, end_target) / sum;
     if (d_logits.data) {
         // From the end, which is what the cache still holds.
         for (int sweep = sweeps - 1; sweep >= 0; --sweep) {
@@ -79,12 +96,25 @@ KERNEL(THREADS, 1) cross_entropy(Rows<const float> logits, const u32* starts, co
         scores[2 * target + 1] = float(token) == best;
         if (!d_logits.data) continue;
         // A token may be the target of several sequences. Its first mention writes for them all.
-        int earlier = 0, mentions = 0;
+        int earlier = 0;
+        typename Weights::Sum mentions = 0;
         for (int other = first_target; other < end_target; ++other) {
-            mentions += targets[other] == token;
+            mentions += (targets[other] == token) * weights[other];
             earlier += targets[other] == token && other < target;
         }
         const float gradient = share * exp_below(row[token], largest) - weight * mentions;
         if (earlier == 0) d_logits[blockIdx.x][token] = from_float<act>(gradient);
     }
+}
+
+KERNEL(THREADS, 1) cross_entropy(Rows<const float> logits, const u32* starts, const u32* targets, float weight,
+                                 float* scores, Rows<act> d_logits, int vocabulary) {
+    begin_kernel();
+    score_row(logits, starts, targets, weight, scores, d_logits, vocabulary, Unweighted{});
+}
+
+KERNEL(THREADS, 1) weighted_cross_entropy(Rows<const float> logits, const u32* starts, const u32* targets, float weight,
+                                          float* scores, Rows<act> d_logits, int vocabulary, const float* weights) {
+    begin_kernel();
+    score_row(logits, starts, targets, weight, scores, d_logits, vocabulary, Weighted{weights});
 }

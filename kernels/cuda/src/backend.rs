@@ -1,40 +1,22 @@
 //! The `Backend` trait over a [`Driver`].
 
 use luthier_kernels::{
-    AdamW, Attention, AttentionGradients, Backend, BufferId, Capacity, CrossEntropy, DType, Linear, LinearBackward,
-    LinearId, LinearShape, LinearWeights, Matrix, Norm, NormBackward, Place, Precision, Profile, Result, Rope, RowMove,
-    TokenTree,
+    Activation, AdamW, Attention, AttentionGradients, Backend, BufferId, CachedAttention, Capacity, CrossEntropy,
+    Embed, Linear, LinearBackward, LinearId, LinearShape, LinearWeights, Matrix, Norm, NormBackward, OutputNorm, Place,
+    Precision, Profile, Reservation, Result, Rope, RowMove, Sizes, TokenTree,
 };
 
 use crate::carver::Carver;
 use crate::catalogue::resident_programs;
 use crate::device::{Device, forced_path};
 use crate::gpu::Gpu;
-use crate::linear::{self, Layer, adapter};
-use crate::{Driver, attention, ops};
-
-/// Private memory, besides attention's.
-#[derive(Clone, Copy)]
-struct Scratch {
-    adapter_table: Matrix,
-    gradient_squares: Matrix,
-    linear: linear::Scratch,
-}
-
-impl Scratch {
-    fn carve(carver: &mut Carver, tokens: usize, layers: &[LinearShape], precision: Precision) -> Self {
-        let parts: usize = layers.iter().flat_map(|shape| &shape.lora).map(|lora| lora.parts.len()).sum();
-        Self {
-            adapter_table: carver.take(DType::U32, 1, parts * adapter::RECORD_WORDS),
-            gradient_squares: carver.take(DType::F32, 1, ops::adamw::PARTIALS),
-            linear: linear::Scratch::carve(carver, tokens, layers, precision),
-        }
-    }
-}
+use crate::linear::{Layer, adapter};
+use crate::sizes::Scratch;
+use crate::{CudaSizes, Driver, attention, ops};
 
 pub struct CudaBackend {
     gpu: Gpu,
-    precision: Precision,
+    sizes: CudaSizes,
     layers: Vec<Layer>,
     scratch: Option<(BufferId, Scratch)>,
     attention: attention::Attention,
@@ -54,7 +36,8 @@ impl CudaBackend {
     pub fn with_driver(driver: Box<dyn Driver>, precision: Precision) -> Result<Self> {
         driver.card().check(precision)?;
         let gpu = Gpu::new(driver, precision.activation(), resident_programs)?;
-        Ok(Self { gpu, precision, layers: Vec::new(), scratch: None, attention: attention::Attention::default() })
+        let sizes = CudaSizes { precision, multiprocessors: gpu.multiprocessors };
+        Ok(Self { gpu, sizes, layers: Vec::new(), scratch: None, attention: attention::Attention::default() })
     }
 
     fn scratch(&self) -> Scratch {
@@ -63,20 +46,12 @@ impl CudaBackend {
 }
 
 impl Backend for CudaBackend {
-    fn precision(&self) -> Precision {
-        self.precision
+    fn sizes(&self) -> &dyn Sizes {
+        &self.sizes
     }
 
     fn capacity(&self) -> Result<Capacity> {
-        // A row of tiles for every multiprocessor, so that even a narrow product leaves none idle.
-        let saturating_tokens = 128 << self.gpu.multiprocessors.ilog2();
-        Ok(Capacity {
-            total_bytes: self.gpu.total_bytes(),
-            free_bytes: self.gpu.free_bytes()?,
-            separate_host_memory: true,
-            saturating_tokens,
-            saturating_logit_rows: saturating_tokens / 8,
-        })
+        Ok(Capacity { total_bytes: self.gpu.total_bytes(), free_bytes: self.gpu.free_bytes()? })
     }
 
     fn allocate(&mut self, bytes: usize, place: Place) -> Result<BufferId> {
@@ -107,32 +82,20 @@ impl Backend for CudaBackend {
         ops::rows::move_rows(&mut self.gpu, kind, index, from, to)
     }
 
-    fn margin(&self, shape: &LinearShape) -> usize {
-        linear::margin(shape, self.precision.activation())
-    }
-
-    fn linear_bytes(&self, shape: &LinearShape) -> usize {
-        Carver::measure(|carver| Layer::carve(carver, shape, self.precision))
-    }
-
-    fn scratch_bytes(&self, tokens: usize, layers: &[LinearShape]) -> usize {
-        Carver::measure(|carver| Scratch::carve(carver, tokens, layers, self.precision))
-            + attention::scratch_bytes(tokens)
-    }
-
     fn load_linear(&mut self, shape: &LinearShape, weights: LinearWeights) -> Result<LinearId> {
-        self.layers.push(Layer::load(&mut self.gpu, shape, weights, self.precision)?);
+        self.layers.push(Layer::load(&mut self.gpu, shape, weights, self.sizes.precision)?);
         Ok(LinearId(self.layers.len() - 1))
     }
 
-    fn reserve(&mut self, tokens: usize) -> Result<()> {
+    fn reserve(&mut self, Reservation { tokens, .. }: Reservation) -> Result<()> {
         if let Some((buffer, _)) = self.scratch.take() {
             self.gpu.free(buffer)?;
         }
         self.attention.reserve(&mut self.gpu, tokens)?;
         let shapes: Vec<LinearShape> = self.layers.iter().map(|layer| layer.shape.clone()).collect();
-        let layout = |carver: &mut Carver| Scratch::carve(carver, tokens, &shapes, self.precision);
+        let layout = |carver: &mut Carver| Scratch::carve(carver, tokens, &shapes, self.sizes.precision);
         let (_, scratch) = self.scratch.insert(Carver::allocate(&mut self.gpu, layout)?);
+        scratch.adamw.fill(&mut self.gpu)?;
         adapter::write_table(
             &mut self.gpu,
             self.layers.iter().flat_map(|layer| &layer.adapter),
@@ -152,8 +115,9 @@ impl Backend for CudaBackend {
         self.attention.set_tree(&mut self.gpu, tree)
     }
 
-    fn embed(&mut self, table: LinearId, tokens: Matrix, to: Matrix) -> Result<()> {
-        ops::rows::embed(&mut self.gpu, self.layers[table.0].table(), tokens, to)
+    fn embed(&mut self, op: Embed) -> Result<()> {
+        let positions = op.positions.map(|_| self.attention.positions());
+        ops::rows::embed(&mut self.gpu, self.layers[op.table.0].table(), op, positions)
     }
 
     fn linear(&mut self, op: Linear) -> Result<()> {
@@ -174,6 +138,14 @@ impl Backend for CudaBackend {
         ops::norm::backward(&mut self.gpu, op)
     }
 
+    fn output_norm(&mut self, op: OutputNorm) -> Result<()> {
+        ops::norm::output(&mut self.gpu, ops::norm::OUTPUT, op)
+    }
+
+    fn output_norm_backward(&mut self, op: OutputNorm) -> Result<()> {
+        ops::norm::output(&mut self.gpu, ops::norm::OUTPUT_BACKWARD, op)
+    }
+
     fn rope(&mut self, op: Rope) -> Result<()> {
         ops::rope::run(&mut self.gpu, ops::rope::FORWARD, op, self.attention.positions())
     }
@@ -190,12 +162,16 @@ impl Backend for CudaBackend {
         self.attention.backward(&mut self.gpu, op, gradients)
     }
 
-    fn swiglu(&mut self, gate_up: Matrix, y: Matrix) -> Result<()> {
-        ops::swiglu::forward(&mut self.gpu, gate_up, y)
+    fn cached_attention(&mut self, op: CachedAttention) -> Result<()> {
+        attention::cached::run(&mut self.gpu, op)
     }
 
-    fn swiglu_backward(&mut self, gate_up: Matrix, dy: Matrix) -> Result<()> {
-        ops::swiglu::backward(&mut self.gpu, gate_up, dy)
+    fn activation(&mut self, op: Activation) -> Result<()> {
+        ops::activation::forward(&mut self.gpu, op)
+    }
+
+    fn activation_backward(&mut self, op: Activation) -> Result<()> {
+        ops::activation::backward(&mut self.gpu, op)
     }
 
     fn cross_entropy(&mut self, op: CrossEntropy) -> Result<()> {
@@ -203,8 +179,8 @@ impl Backend for CudaBackend {
     }
 
     fn adamw(&mut self, op: AdamW) -> Result<()> {
-        let partials = self.scratch().gradient_squares;
-        ops::adamw::run(&mut self.gpu, op, partials)
+        let scratch = self.scratch().adamw;
+        ops::adamw::run(&mut self.gpu, op, scratch)
     }
 
     fn start_profile(&mut self) {

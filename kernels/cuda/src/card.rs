@@ -20,6 +20,18 @@ impl Card {
         if self.sm >= 80 { Precision::Bf16 } else { Precision::F16 }
     }
 
+    /// Roughly the tensor cores' ceiling at [`Self::fastest_precision`], for estimates.
+    pub fn peak_flops(&self) -> f64 {
+        const TYPICAL_CLOCK_HZ: f64 = 1.6e9;
+        let per_cycle = match self.sm {
+            80 => 2048,
+            90 => 4096,
+            100 | 103 => 8192,
+            _ => 1024,
+        };
+        (per_cycle * self.multiprocessors) as f64 * TYPICAL_CLOCK_HZ
+    }
+
     /// Refuses what the card cannot do, with the remedy.
     pub fn check(&self, precision: Precision) -> Result<()> {
         let capability = |sm: u32| format!("{}.{}", sm / 10, sm % 10);

@@ -7,17 +7,20 @@ use crate::device::Compiler;
 use crate::program::Target;
 use crate::{Card, Program, attention, linear, ops, shared_limit};
 
-/// What a back end loads when it opens: all but attention, whose variants depend on the model.
+/// What a back end loads when it opens: all but attention over a tree, whose variants depend on the model.
 pub(crate) fn resident_programs(target: Target) -> Vec<Program> {
     let mut programs = vec![
+        attention::cached::program(target),
+        ops::activation::program(target),
         ops::adamw::program(target),
         ops::cross_entropy::program(target),
         ops::norm::program(target),
+        ops::norm::general_program(target),
         ops::rope::program(target),
         ops::rows::program(target),
-        ops::swiglu::program(target),
         linear::adapter::program(target),
-        linear::nf4::program(target),
+        linear::dropout::program(target),
+        linear::quantized::program(target),
     ];
     if target.act != DType::F32 {
         programs.push(linear::lora::program(target));

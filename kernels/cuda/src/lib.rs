@@ -14,6 +14,7 @@ mod gpu;
 mod linear;
 mod ops;
 mod program;
+mod sizes;
 
 pub use backend::CudaBackend;
 pub use card::{Card, shared_limit};
@@ -21,3 +22,4 @@ pub use catalogue::{CompiledKernel, compile_for};
 pub use device::{Library, cards, libraries};
 pub use driver::{Address, Argument, Driver, Element, FunctionId, Matmul, MatmulShape, Region};
 pub use program::{Entry, Program, sources};
+pub use sizes::CudaSizes;

@@ -13,18 +13,20 @@ macro_rules! cu_files {
 pub(crate) use cu_files;
 
 const SOURCES: &[(&str, &str)] = cu_files![
+    "activation.cu",
     "adamw.cu",
     "common.cuh",
     "cross_entropy.cu",
+    "dropout.cu",
     "fp8.cu",
     "lora.cu",
-    "nf4.cu",
     "norm.cu",
+    "norm_general.cu",
     "ptx.cuh",
+    "quantized.cu",
     "rope.cu",
     "rows.cu",
     "set_adapter.cu",
-    "swiglu.cu",
 ];
 
 /// The name and text of every file in `cu/`.

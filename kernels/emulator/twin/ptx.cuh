@@ -24,7 +24,7 @@ constexpr u32 first_bound(u32 threads, u32 = 0) { return threads; }
 
 extern "C" {
 float fmaf(float, float, float), fmaxf(float, float), fminf(float, float), fabsf(float), sqrtf(float);
-float expf(float), logf(float), exp2f(float), log2f(float);
+float expf(float), logf(float), exp2f(float), log2f(float), erff(float);
 }
 
 DEVICE u8* shared_memory() { return emulator::context()->shared_memory; }

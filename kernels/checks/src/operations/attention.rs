@@ -1,6 +1,6 @@
-//! Softmax attention over a tree, forward and backward.
+//! Softmax attention over a tree, forward and backward, and over a cache.
 
-use luthier_kernels::{Attention, AttentionGradients, AttentionShape, DType, TokenTree};
+use luthier_kernels::{Attention, AttentionGradients, AttentionShape, CachedAttention, DType, Reservation, TokenTree};
 use rayon::prelude::*;
 
 use crate::estimate::{Estimate, Format, dot, log_sum_exp, sum};
@@ -43,9 +43,15 @@ impl Case {
 /// Runs each tree in turn on the same back end.
 fn check<const PASSES: usize>(name: &str, trees: [TokenTree; PASSES], case: Case) -> Check {
     Check::new(format!("attention/{name}"), move |rig| {
-        rig.backend.reserve(trees.iter().map(TokenTree::len).fold(0, usize::max))?;
+        let tokens = trees.iter().map(TokenTree::len).fold(0, usize::max);
+        rig.backend.reserve(Reservation { tokens, attention: case.shape })?;
         trees.iter().try_for_each(|tree| run(rig, tree, case))
     })
+}
+
+/// The last `new` tokens of a row.
+fn check_cached(name: &str, new: usize, length: u32, case: Case) -> Check {
+    Check::new(format!("attention/cached, {name}"), move |rig| run_cached(rig, new, &trees::one_row(length), case))
 }
 
 pub fn checks() -> Vec<Check> {
@@ -74,6 +80,11 @@ pub fn checks() -> Vec<Check> {
         check("long row, late branch", [trees::segments([(0, 2150), (3, 20)])], Case::new(1, 1, 8).window(9)),
         Check::new("attention/overflow shows", overflow),
         check("a new tree", [trees::small(), trees::one_row(20), trees::short_rows(9, 25)], one_head),
+        check_cached("first token", 1, 1, one_head),
+        check_cached("grouped heads", 1, 131, Case::new(6, 2, 64)),
+        check_cached("a whole prompt", 11, 11, Case::new(2, 1, 80)),
+        check_cached("alibi, window", 3, 90, Case::new(3, 1, 24).alibi().window(70)),
+        check_cached("scores past exp's range", 2, 70, Case::new(1, 1, 256).scale(3.0).window(u32::MAX)),
     ];
     let sized = |size| check(&format!("head size {size}"), [trees::nested()], Case::new(2, 1, size));
     checks.extend([8, 24, 80, 96, 128, 256].map(sized));
@@ -87,6 +98,7 @@ pub fn large() -> Vec<Check> {
         check("large, short rows", [trees::short_rows(300, 560)], Case::new(9, 3, 64).last_group_only()),
         check("large, one head", [trees::segments([(0, 850), (700, 30)])], Case::new(1, 1, 128).window(200)),
         check("large heads", [trees::model_sized()], Case::new(4, 4, 256).window(512).last_group_only()),
+        check_cached("large", 2, 4000, Case::new(32, 8, 128)),
     ]
 }
 
@@ -126,7 +138,7 @@ fn forward_and_backward(rig: &mut Rig, op: Attention, gradients: AttentionGradie
 /// Loss scaling learns of an overflow from a gradient that is not finite, so none may saturate.
 fn overflow(rig: &mut Rig) -> Outcome {
     let (tree, case) = (trees::one_row(40), Case::new(1, 1, 64).scale(1e-3));
-    rig.backend.reserve(tree.len())?;
+    rig.backend.reserve(Reservation { tokens: tree.len(), attention: case.shape })?;
     let (op, gradients, _) = operands(rig, &tree, case)?;
     let nearly_largest = if rig.act == DType::F16 { 6e4 } else { 3e38 };
     rig.write(gradients.d_out, &Table::from_fn(tree.len(), 64, |_, _| nearly_largest).encode(rig.act))?;
@@ -168,6 +180,32 @@ fn run(rig: &mut Rig, tree: &TokenTree, case: Case) -> Outcome {
     }
     rig.expect_finite(op.out)?;
     rig.expect_finite(gradients.d_qkv)
+}
+
+fn run_cached(rig: &mut Rig, new: usize, row: &TokenTree, case: Case) -> Outcome {
+    let (shape @ AttentionShape { query_heads, kv_heads, head_size, .. }, first) = (case.shape, row.len() - new);
+    rig.backend.reserve(Reservation { tokens: row.len(), attention: shape })?;
+    let (Attention { slopes, qkv, out, .. }, gradients, slope_values) = operands(rig, row, case)?;
+    let heads = |first: usize, count: usize| qkv.slice_cols(first * head_size..(first + count) * head_size);
+    let op = CachedAttention {
+        shape,
+        slopes,
+        queries: heads(0, query_heads).slice_rows(first..row.len()),
+        keys: heads(query_heads, kv_heads),
+        values: heads(query_heads + kv_heads, kv_heads),
+        out: out.first_rows(new),
+    };
+    rig.run(&[op.out], |backend| backend.cached_attention(op))?;
+    for head in 0..query_heads {
+        let key_head = query_heads + head / (query_heads / kv_heads);
+        let [q, k, v] = [head, key_head, key_head + kv_heads].map(|head| rig.values(heads(head, 1)));
+        let d_out = rig.values(gradients.d_out.slice_cols(0..head_size));
+        let inputs = Head { q, k, v, d_out, slope: slope_values[0][head] };
+        let expected: Vec<_> =
+            (first..row.len()).map(|query| inputs.query(query, row, shape, Format::F32).out).collect();
+        rig.expect(op.out.slice_cols(head * head_size..(head + 1) * head_size), |t, i| expected[t][i])?;
+    }
+    Ok(())
 }
 
 /// What one query head reads, each `[T, head_size]`.

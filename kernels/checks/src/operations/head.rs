@@ -1,17 +1,31 @@
 //! The output head, which is also the embedding.
 
-use luthier_kernels::{DType, Linear, LinearBackward, LinearShape, Matrix, Storage};
+use luthier_kernels::{DType, Embed, Linear, LinearBackward, LinearShape, Matrix, Storage};
 use rand::RngExt;
 
 use super::linear::load;
 use crate::estimate::{Format, sum};
 use crate::rig::{Layout, Rig};
 use crate::table::Table;
-use crate::{Check, Outcome};
+use crate::{Check, Outcome, trees};
+
+/// What some models add to a plain head and embedding.
+#[derive(Clone, Copy)]
+struct Extras {
+    bias: bool,
+    scale: f32,
+    learned_positions: bool,
+}
+
+const NONE: Extras = Extras { bias: false, scale: 1.0, learned_positions: false };
 
 fn check(name: &str, tokens: usize, inputs: usize, vocabulary: usize, stored: DType) -> Check {
+    check_with(name, [tokens, inputs, vocabulary], stored, NONE)
+}
+
+fn check_with(name: &str, [tokens, inputs, vocabulary]: [usize; 3], stored: DType, extras: Extras) -> Check {
     let shape = LinearShape { inputs, outputs: vocabulary, storage: Storage::Dense(stored), lora: None, is_head: true };
-    Check::new(format!("head/{name}"), move |rig| run(rig, tokens, &shape, stored))
+    Check::new(format!("head/{name}"), move |rig| run(rig, tokens, &shape, stored, extras))
 }
 
 pub fn checks() -> Vec<Check> {
@@ -21,6 +35,8 @@ pub fn checks() -> Vec<Check> {
         check("tiny vocabulary", 70, 8, 3, DType::F16),
         check("wide", 5, 16, 2051, DType::Bf16),
         check("whole tiles", 32, 128, 256, DType::Bf16),
+        check_with("bias, scale", [7, 40, 131], DType::Bf16, Extras { bias: true, scale: 6.3, ..NONE }),
+        check_with("learned positions", [9, 72, 24], DType::Bf16, Extras { learned_positions: true, ..NONE }),
     ]
 }
 
@@ -33,31 +49,44 @@ pub fn padded(logits: Matrix) -> Matrix {
     logits.with_margin(logits.cols.next_multiple_of(8) - logits.cols)
 }
 
-fn run(rig: &mut Rig, tokens: usize, shape: &LinearShape, stored: DType) -> Outcome {
+fn run(rig: &mut Rig, tokens: usize, shape: &LinearShape, stored: DType, extras: Extras) -> Outcome {
     let (inputs, vocabulary, act) = (shape.inputs, shape.outputs, Format::of(rig.act));
-    let (layer, weights) = load(rig, shape, stored, None)?;
+    let bias = extras.bias.then(|| rig.noise(1, vocabulary, 1.0).values);
+    let (layer, weights) = load(rig, shape, stored, bias.as_deref())?;
     let weight = |word: usize, k: usize| weights.at(word, k).rounded(act);
-    rig.backend.reserve(tokens)?;
+    rig.reserve(tokens)?;
 
     let mut words: Vec<u32> = (0..tokens).map(|_| rig.random.random_range(0..vocabulary as u32)).collect();
     words[0] = 0;
     words[tokens - 1] = vocabulary as u32 - 1;
     let indices = rig.indices("tokens", &words)?;
     let embedded = rig.output("the embedding", Layout::strided(DType::F32, tokens, inputs))?;
-    rig.run(&[embedded], |backend| backend.embed(layer, indices, embedded))?;
-    rig.expect(embedded, |t, k| weight(words[t] as usize, k))?;
+    let tree = trees::segments([(0, tokens as u32 - tokens as u32 / 2), (1, tokens as u32 / 2)]);
+    rig.backend.set_tree(&tree)?;
+    let learned =
+        extras.learned_positions.then(|| rig.noisy("positions", Layout::strided(DType::F32, tokens, inputs), 0.1));
+    let (positions, learned) = learned.transpose()?.unzip();
+    let op = Embed { table: layer, tokens: indices, scale: extras.scale, positions, to: embedded };
+    rig.run(&[embedded], |backend| backend.embed(op))?;
+    rig.expect(embedded, |t, k| {
+        let position = learned.as_ref().map_or(0.0, |learned| learned[tree.positions[t] as usize][k]);
+        weight(words[t] as usize, k) * extras.scale + position
+    })?;
 
     let (x, x_values) = rig.noisy("x", Layout::strided(rig.act, tokens, inputs), 1.0)?;
     let y = rig.output("logits", Layout::strided(DType::F32, tokens, vocabulary))?;
-    rig.run(&[padded(y)], |backend| backend.linear(Linear { layer, x, y }))?;
-    rig.expect_sample(y, |t, word| sum(inputs, |k| weight(word, k) * x_values[t][k]))?;
+    rig.run(&[padded(y)], |backend| backend.linear(Linear { layer, x, y, dropout_keys: None }))?;
+    rig.expect_sample(y, |t, word| {
+        sum(inputs, |k| weight(word, k) * x_values[t][k]) + bias.as_ref().map_or(0.0, |bias| bias[word])
+    })?;
 
     let (dy, dy_values) = rig.noisy("d_logits", Layout::strided(rig.act, tokens, vocabulary), 1.0)?;
     let zero_padded = Table::from_fn(tokens, padded(dy).cols, |t, word| dy_values[t].get(word).copied().unwrap_or(0.0));
     rig.write(padded(dy), &zero_padded.encode(rig.act))?;
     let dx = rig.output("dx", Layout::strided(rig.act, tokens, inputs))?;
     let gradients = rig.output("gradients", Layout::dense(DType::F32, 1, 8))?;
-    rig.run(&[dx], |backend| backend.linear_backward(LinearBackward { layer, x, dy, dx: Some(dx), gradients }))?;
+    let op = LinearBackward { layer, x, dy, dx: Some(dx), gradients, dropout_keys: None };
+    rig.run(&[dx], |backend| backend.linear_backward(op))?;
     let transposed = weights.transposed();
     rig.expect_sample(dx, |t, k| sum(vocabulary, |word| transposed.at(k, word).rounded(act) * dy_values[t][word]))
 }

@@ -22,9 +22,11 @@ struct Case {
     /// Makes a logit from noise of about 1.
     logit: fn(f32) -> f32,
     gradient: bool,
+    weighted: bool,
 }
 
-const PLAIN: Case = Case { rows: 13, vocabulary: 1003, most_targets: 1, logit: |x| 3.0 * x, gradient: true };
+const PLAIN: Case =
+    Case { rows: 13, vocabulary: 1003, most_targets: 1, logit: |x| 3.0 * x, gradient: true, weighted: false };
 
 fn check(name: &str, case: Case) -> Check {
     Check::new(format!("loss/{name}"), move |rig| run(rig, case))
@@ -41,6 +43,7 @@ pub fn checks() -> Vec<Check> {
         check("ties", Case { vocabulary: 5001, most_targets: 4, logit: f32::round, ..PLAIN }),
         check("large logits", Case { logit: |x| 300.0 * x, most_targets: 3, ..PLAIN }),
         check("logits far below zero", Case { logit: |x| 3.0 * x - 500.0, ..PLAIN }),
+        check("weighted targets", Case { weighted: true, most_targets: 6, ..PLAIN }),
         check("no gradient", Case { gradient: false, most_targets: 3, ..PLAIN }),
     ]
 }
@@ -57,8 +60,8 @@ fn largest(logits: &[f32]) -> [usize; 2] {
     [first, words.next_back().unwrap_or(first)]
 }
 
-fn run(rig: &mut Rig, Case { rows, vocabulary, most_targets, logit, gradient }: Case) -> Outcome {
-    rig.backend.reserve(rows)?;
+fn run(rig: &mut Rig, Case { rows, vocabulary, most_targets, logit, gradient, weighted }: Case) -> Outcome {
+    rig.reserve(rows)?;
     let noise = rig.noise(rows, vocabulary, 1.0);
     let values = Table::from_fn(rows, vocabulary, |row, word| logit(noise[row][word]));
     let best: Vec<_> = (0..rows).map(|row| largest(&values[row])).collect();
@@ -76,10 +79,14 @@ fn run(rig: &mut Rig, Case { rows, vocabulary, most_targets, logit, gradient }: 
     let others = [0; OTHER_TARGETS];
     let words: Vec<u32> = others.into_iter().chain(own.iter().map(|&(_, word)| word as u32)).chain(others).collect();
 
+    let (target_weights, weights) = rig.noisy("target_weights", Layout::dense(DType::F32, words.len(), 1), 1.0)?;
+    let weight = |target: usize| weights.at(target, 0);
+
     let op = CrossEntropy {
         logits: rig.input("logits", Layout::strided(DType::F32, rows, vocabulary), &values)?,
         targets: Targets { starts: rig.indices("starts", &starts)?, tokens: rig.indices("tokens", &words)? },
         weight: WEIGHT,
+        target_weights: weighted.then_some(target_weights),
         scores: rig.output("scores", Layout::dense(DType::F32, words.len(), 2))?,
         d_logits: gradient.then_some(rig.output("d_logits", Layout::strided(rig.act, rows, vocabulary))?),
     };
@@ -99,9 +106,14 @@ fn run(rig: &mut Rig, Case { rows, vocabulary, most_targets, logit, gradient }: 
     let Some(d_logits) = op.d_logits else { return Ok(()) };
     rig.expect(d_logits, |row, word| {
         let probability = (logit(row, word) - totals[row]).exp();
-        let targets = &words[starts[row] as usize..starts[row + 1] as usize];
-        let hits = targets.iter().filter(|&&target| target as usize == word).count();
-        (probability * targets.len() as f32 - hits as f32) * WEIGHT
+        let targets = starts[row] as usize..starts[row + 1] as usize;
+        let hits = targets.clone().filter(|&target| words[target] as usize == word);
+        // Counts are exact.
+        let [all, hits]: [Estimate; 2] = match weighted {
+            true => [targets.map(weight).sum(), hits.map(weight).sum()],
+            false => [targets.len(), hits.count()].map(|count| Estimate::exact(count as f64)),
+        };
+        (probability * all - hits) * WEIGHT
     })?;
     rig.expect_zero(padded(d_logits).slice_cols(vocabulary..padded(d_logits).cols))
 }

@@ -1,5 +1,6 @@
 //! One file a family of operations: its cases, the calls and the reference.
 
+pub mod activation;
 pub mod adamw;
 pub mod attention;
 pub mod head;
@@ -8,4 +9,3 @@ pub mod loss;
 pub mod memory;
 pub mod norm;
 pub mod rope;
-pub mod swiglu;

@@ -71,7 +71,7 @@ fn rotate(head: &[Estimate], angles: &[f32], direction: f32) -> Vec<Estimate> {
 fn run(rig: &mut Rig, tree: &TokenTree, Case { query_heads, kv_heads, head_size, rotary, norm }: Case) -> Outcome {
     let (tokens, heads, act) = (tree.len(), query_heads + kv_heads, Format::of(rig.act));
     let layout = Layout::strided(rig.act, tokens, heads * head_size);
-    rig.backend.reserve(tokens)?;
+    rig.reserve(tokens)?;
     rig.backend.set_tree(tree)?;
 
     let angles = angles(tree.positions.iter().copied().fold(0, u32::max) as usize + 1, rotary / 2);

@@ -16,6 +16,8 @@ pub fn run<V: Simd, E: Element>(cx: &Context, op: CrossEntropy) {
     let tokens = cx.buffers.indices(op.targets.tokens, op.targets.tokens.rows);
     assert!((0..rows).all(|row| starts(row) < starts(row + 1)), "every row has targets of its own");
     let scores = cx.buffers.output::<f32>(op.scores, [op.scores.rows, 2]);
+    let weights = op.target_weights.map(|weights| cx.buffers.input::<f32>(weights, [op.targets.tokens.rows, 1]));
+    let weight = |target: usize| weights.map_or(1.0, |weights| weights.row(target)[0]);
     let padded = |matrix: Matrix| matrix.with_margin(matrix.cols.next_multiple_of(8) - matrix.cols);
     let d_logits = op.d_logits.map(|matrix| cx.buffers.output::<E>(padded(matrix), shape(padded(op.logits))));
 
@@ -38,15 +40,15 @@ pub fn run<V: Simd, E: Element>(cx: &Context, op: CrossEntropy) {
                 // SAFETY: each row comes once.
                 let (gradient, padding) = unsafe { d_logits.claim_row(row) }.split_at_mut(vocabulary);
                 padding.fill(E::zeroed());
-                let scale = V::splat(op.weight * targets.len() as f32 / sum);
+                let scale = V::splat(op.weight * targets.clone().map(weight).sum::<f32>() / sum);
                 for at in vectors::<V>(vocabulary) {
                     prefetch_ahead(&gradient[at..]);
                     (exponential::<V, E>(V::load(&logits[at..]), largest) * scale).store(&mut gradient[at..]);
                 }
                 for token in targets.clone().map(tokens) {
-                    let repeats = targets.clone().filter(|&other| tokens(other) == token).count();
+                    let mentions: f32 = targets.clone().filter(|&other| tokens(other) == token).map(weight).sum();
                     let softmax = exponential::<V, f32>(V::splat(logits[token]), largest) * scale;
-                    (softmax - V::splat(op.weight * repeats as f32)).store(&mut gradient[token..=token]);
+                    (softmax - V::splat(op.weight * mentions)).store(&mut gradient[token..=token]);
                 }
             },
         )

@@ -1,5 +1,6 @@
 //! The operations. `V` is the vector type, and `E` the format of activations.
 
+pub mod activation;
 pub mod adamw;
 pub mod attention;
 pub mod cross_entropy;
@@ -7,7 +8,6 @@ pub mod linear;
 pub mod norm;
 pub mod rope;
 pub mod rows;
-pub mod swiglu;
 
 use std::cell::RefCell;
 use std::time::Instant;

@@ -1,7 +1,7 @@
 use luthier_kernels::Rope;
 
 use super::attention::MAX_HEAD_SIZE;
-use super::norm::{inverse_rms, mean_projection};
+use super::norm::{normalize, normalize_backward};
 use super::{Context, shape};
 use crate::simd::math::scale_into;
 use crate::simd::{Element, Simd, vectors};
@@ -17,10 +17,7 @@ pub fn forward<V: Simd, E: Element>(cx: &Context, op: Rope, positions: &[u32]) {
             let Some(norm) = norm else { return rotate::<V, E>(head, angles, 1.0) };
             norm.raw.copy_from_slice(head);
             let wide = &mut [0.0; MAX_HEAD_SIZE][..head.len()];
-            let scale = V::splat(inverse_rms::<V, E>(head, norm.epsilon));
-            for at in vectors::<V>(head.len()) {
-                (V::load(&head[at..]) * scale * V::load(&norm.weight[at..])).store(&mut wide[at..]);
-            }
+            normalize::<V, E, f32>(head, norm.weight, norm.epsilon, wide);
             rotate::<V, f32>(wide, angles, 1.0);
             scale_into::<V, f32, E>(wide, 1.0, head);
         },
@@ -39,12 +36,8 @@ pub fn backward<V: Simd, E: Element>(cx: &Context, op: Rope, positions: &[u32]) 
             let dy = &mut [0.0; MAX_HEAD_SIZE][..head.len()];
             scale_into::<V, E, f32>(head, 1.0, dy);
             rotate::<V, f32>(dy, angles, -1.0);
-            let scale = inverse_rms::<V, E>(raw, epsilon);
-            let mean = V::splat(mean_projection::<V, f32, E>(dy, weight, raw) * scale * scale);
-            for at in vectors::<V>(head.len()) {
-                let centered = V::load(&dy[at..]) * V::load(&weight[at..]) - V::load(&raw[at..]) * mean;
-                (centered * V::splat(scale)).store(&mut head[at..]);
-            }
+            normalize_backward::<V, E, f32>(raw, weight, epsilon, dy);
+            scale_into::<V, f32, E>(dy, 1.0, head);
         },
     );
 }

@@ -55,6 +55,11 @@ impl Simd for Avx2 {
             Self(_mm256_blendv_ps(low, high, Self::from_bits(_mm256_slli_epi32::<28>(indices)).0))
         }
 
+        fn signed_byte(self, first_bit: u32) -> Self {
+            let topmost = _mm256_sllv_epi32(self.bits(), _mm256_set1_epi32(24 - first_bit as i32));
+            Self(_mm256_cvtepi32_ps(_mm256_srai_epi32::<24>(topmost)))
+        }
+
         fn join(first: Self, second: Self) -> Self {
             Self::from_bits(_mm256_or_si256(_mm256_srli_epi32::<16>(first.bits()), second.bits()))
         }

@@ -68,6 +68,11 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             Self(_mm512_permutexvar_ps(indices, _mm512_loadu_ps(table.as_ptr())))
         }
 
+        fn signed_byte(self, first_bit: u32) -> Self {
+            let topmost = _mm512_sllv_epi32(self.bits(), _mm512_set1_epi32(24 - first_bit as i32));
+            Self(_mm512_cvtepi32_ps(_mm512_srai_epi32::<24>(topmost)))
+        }
+
         fn join(first: Self, second: Self) -> Self {
             Self::from_bits(_mm512_or_si512(_mm512_srli_epi32::<16>(first.bits()), second.bits()))
         }

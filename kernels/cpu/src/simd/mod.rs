@@ -85,6 +85,8 @@ pub trait Simd: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Se
 
     /// `table` at the four bits of each word from `first_bit` on.
     fn look_up(self, first_bit: u32, table: &[f32; 16]) -> Self;
+    /// The eight bits of each word from `first_bit` on, as a signed number.
+    fn signed_byte(self, first_bit: u32) -> Self;
 
     /// The first bf16 of each word, as f32.
     fn first_of_pair(self) -> Self;

@@ -94,6 +94,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn signed_byte(self, first_bit: u32) -> Self {
+        self.map_bits(|bits| f32::from((bits >> first_bit) as i8).to_bits())
+    }
+
+    #[inline(always)]
     fn first_of_pair(self) -> Self {
         self.map_bits(|bits| bits << 16)
     }

@@ -1,5 +1,6 @@
 //! Flash attention over the token tree. The kernels are `cu/attention_*`.
 
+pub mod cached;
 mod table;
 mod variants;
 
@@ -15,6 +16,7 @@ use crate::{Argument, Program};
 pub(crate) const SOURCES: &[(&str, &str)] = cu_files![
     "attention_backward.cu",
     "attention_block.cuh",
+    "attention_cached.cu",
     "attention_forward.cu",
     "attention_products.cuh",
     "attention_tile.cuh",

@@ -23,6 +23,11 @@ use self::module::{Function, Module};
 use self::staging::Staging;
 use crate::{Address, Argument, Card, Driver, FunctionId, Matmul, Program, Region, shared_limit};
 
+/// An allowance for the context, whose size varies with the card and the driver.
+const CONTEXT_BYTES: usize = 512 << 20;
+/// What an idle card's total overstates the free bytes of an open [`Device`] by.
+pub const OVERHEAD_BYTES: usize = CONTEXT_BYTES + session::WORKSPACE_BYTES + system::HEADROOM_BYTES;
+
 /// The driver, NVRTC and cuBLASLt.
 pub fn libraries() -> Vec<Library> {
     let driver = system::driver_version().map(|[major, minor]| format!("CUDA {major}.{minor}"));

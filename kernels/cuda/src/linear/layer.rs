@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::adapter::{Adapter, padded_ranks};
 use super::fp8::{self, Fp8Matrix};
-use super::nf4::Nf4Weights;
+use super::quantized::Quantized;
 use crate::carver::Carver;
 use crate::gpu::Gpu;
 
@@ -44,7 +44,7 @@ impl Folded {
 pub enum Frozen {
     Dense(Folded),
     /// Expanded into a [`Folded`] in scratch memory before each product.
-    Nf4(Nf4Weights),
+    Quantized(Quantized),
     /// W and its transpose. The adapter stays in bf16, and has products of its own.
     Fp8 {
         weights: Fp8Matrix,
@@ -57,7 +57,7 @@ pub struct Layer {
     pub shape: LinearShape,
     pub frozen: Frozen,
     pub adapter: Option<Adapter>,
-    /// act `[1, N]`
+    /// act `[1, N]`; f32 for a head.
     pub bias: Option<Matrix>,
 }
 
@@ -76,9 +76,9 @@ impl Layer {
                 let weights = Fp8Matrix::carve(carver, n, k);
                 Frozen::Fp8 { weights, transposed: weights.carve_transpose(carver, k) }
             }
-            (Storage::Nf4, in_fp8) => {
-                assert!(!in_fp8 && !shape.is_head, "{shape:?} cannot be nf4 in {precision:?}");
-                Frozen::Nf4(Nf4Weights::carve(carver, n, k))
+            (_, in_fp8) => {
+                assert!(!in_fp8 && !shape.is_head, "{shape:?} cannot be quantized in {precision:?}");
+                Frozen::Quantized(Quantized::carve(carver, shape))
             }
         };
         let (a, b) = match frozen {
@@ -86,7 +86,8 @@ impl Layer {
             _ => (carver.take(act, p, k), carver.take(act, n, p)),
         };
         let adapter = shape.lora.clone().map(|lora| Adapter { lora, a, b, b_transposed: carver.take(act, p, n) });
-        Self { shape: shape.clone(), frozen, adapter, bias: (!shape.is_head).then(|| carver.take(act, 1, n)) }
+        let bias = Some(carver.take(if shape.is_head { DType::F32 } else { act }, 1, n));
+        Self { shape: shape.clone(), frozen, adapter, bias }
     }
 
     pub fn load(gpu: &mut Gpu, shape: &LinearShape, weights: LinearWeights, precision: Precision) -> Result<Self> {
@@ -100,20 +101,18 @@ impl Layer {
 
     fn fill(&mut self, gpu: &mut Gpu, source: LinearWeights) -> Result<()> {
         let (n, k) = (self.shape.outputs, self.shape.inputs);
-        assert_eq!(source.blocks.iter().map(|block| block.rows).sum::<usize>(), n);
-        assert!(source.blocks.iter().all(|block| block.cols == k));
         match source.bias {
-            Some(bias) => upload(gpu, &[HostMatrix::from_f32(1, n, bias)], self.bias.expect("a head has no bias"))?,
+            Some(bias) => upload(gpu, &[HostMatrix::from_f32(1, n, bias)], self.bias.expect("carved"))?,
             None => self.bias = None,
         }
         match self.frozen {
-            Frozen::Dense(folded) => upload(gpu, source.blocks, folded.weights()),
-            Frozen::Nf4(ref mut weights) => weights.fill(gpu, source.blocks),
+            Frozen::Dense(folded) => upload(gpu, source.blocks.floats(&self.shape), folded.weights()),
+            Frozen::Quantized(ref mut weights) => weights.fill(gpu, &self.shape, source.blocks),
             Frozen::Fp8 { weights, transposed } => {
                 let (buffer, (staged, room)) = Carver::allocate(gpu, |carver| {
                     (carver.take(DType::Bf16, n, k), carver.take(DType::F32, 1, fp8::MAXIMA_COUNT))
                 })?;
-                upload(gpu, source.blocks, staged)?;
+                upload(gpu, source.blocks.floats(&self.shape), staged)?;
                 let maxima = fp8::find_maxima(gpu, staged, room)?;
                 weights.quantize(gpu, staged, maxima)?.transpose(gpu, transposed)?;
                 gpu.free(buffer)

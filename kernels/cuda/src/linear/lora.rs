@@ -93,7 +93,7 @@ pub fn add_gradients(gpu: &mut Gpu, adapter: &Adapter, op: LinearBackward) -> Re
     if uses_library(adapter) {
         return add_gradients_by_library(gpu, adapter, op);
     }
-    let Lora { rank, scale, ref parts } = adapter.lora;
+    let Lora { rank, scale, ref parts, .. } = adapter.lora;
     let strips: usize = parts.iter().map(|part| op.x.cols.div_ceil(STRIP) + part.outputs.len().div_ceil(STRIP)).sum();
     let arguments: [Argument; _] = [
         gpu.rows(op.x.with_margin(adapter.a.rows)),
@@ -116,7 +116,7 @@ pub fn add_gradients(gpu: &mut Gpu, adapter: &Adapter, op: LinearBackward) -> Re
 }
 
 fn add_gradients_by_library(gpu: &mut Gpu, adapter: &Adapter, op: LinearBackward) -> Result<()> {
-    let Lora { rank, scale, ref parts } = adapter.lora;
+    let Lora { rank, scale, ref parts, .. } = adapter.lora;
     let gradient = |offset: usize, rows: usize, cols: usize| {
         Output::add(Matrix { rows, cols, stride: cols, ..op.gradients.slice_cols(offset..offset + rows * cols) })
     };

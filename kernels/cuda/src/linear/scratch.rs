@@ -1,7 +1,9 @@
-//! Memory that all layers share, for the forms that FP8 and 4-bit products need for a moment.
+//! Memory that all layers share, for the forms that FP8, quantized weights and dropout need for a moment.
 
 use luthier_kernels::{DType, LinearShape, Matrix, Precision, Result, Storage};
 
+use super::adapter::Adapter;
+use super::dropout::{self, Dropout};
 use super::fp8::{self, Fp8Matrix};
 use super::layer::{Folded, runs_in_fp8};
 use super::lora;
@@ -13,8 +15,9 @@ use crate::gpu::Gpu;
 pub struct Scratch {
     /// The rounded activations, and an f32 row for their maxima.
     fp8: Option<(Fp8Matrix, Matrix)>,
-    /// An act row, as long as the largest 4-bit layer when it is expanded.
+    /// An act row, as long as the largest quantized layer when it is expanded.
     expanded: Option<Matrix>,
+    masked: Option<Matrix>,
 }
 
 const STALE: &str = "a layer was loaded after `reserve`";
@@ -28,9 +31,16 @@ impl Scratch {
             (Fp8Matrix::carve(carver, tokens, widest), maxima)
         });
         let act = precision.activation();
-        let in_nf4 = layers.iter().filter(|shape| shape.storage == Storage::Nf4);
-        let bytes = in_nf4.map(|shape| Carver::measure(|carver| Folded::carve(carver, shape, act))).max();
-        Self { fp8, expanded: bytes.map(|bytes| carver.take(act, 1, bytes / act.size())) }
+        let quantized = layers.iter().filter(|shape| !matches!(shape.storage, Storage::Dense(_)));
+        let bytes = quantized.map(|shape| Carver::measure(|carver| Folded::carve(carver, shape, act))).max();
+        let expanded = bytes.map(|bytes| carver.take(act, 1, bytes / act.size()));
+        Self { fp8, expanded, masked: dropout::carve(carver, tokens, layers, act) }
+    }
+
+    /// None where nothing is dropped.
+    pub fn dropout(self, adapter: Option<&Adapter>, keys: Option<Matrix>) -> Option<Dropout<'_>> {
+        let (adapter, keys) = adapter.filter(|adapter| adapter.lora.dropout > 0.0).zip(keys)?;
+        Some(Dropout { adapter, keys, room: self.masked.expect(STALE) })
     }
 
     /// Where a projection may leave its operand's maxima.

@@ -1,11 +1,11 @@
 //! The operations that are one kernel or two, each beside the file in `cu/` of its name.
 
+pub mod activation;
 pub mod adamw;
 pub mod cross_entropy;
 pub mod norm;
 pub mod rope;
 pub mod rows;
-pub mod swiglu;
 
 use luthier_kernels::{DType, Matrix};
 

@@ -75,7 +75,7 @@ fn the_checks_notice_an_exponent_two_percent_off() {
     let (name, text) = luthier_cuda::sources().find(|(name, _)| *name == "common.cuh").unwrap();
     let spoiled = format!("{text}\n#define fast_exp2(x) fast_exp2(1.02f * (x))\n").leak();
     let checks = luthier_checks::all();
-    for check in ["attention/nested prefixes", "loss/odd vocabulary", "swiglu/plain"] {
+    for check in ["attention/nested prefixes", "loss/odd vocabulary", "activation/gated silu"] {
         let check = checks.iter().find(|it| it.name == check).unwrap();
         let outcome = check.run(&mut Emulator::new(80).source(name, spoiled).backend(Precision::Bf16));
         assert!(matches!(outcome, Err(luthier_checks::Failure::Mismatch(_))), "{}: {outcome:?}", check.name);

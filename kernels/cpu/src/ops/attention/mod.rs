@@ -6,6 +6,7 @@
 //! visible part is scored.
 
 mod backward;
+mod cached;
 mod forward;
 mod panel;
 
@@ -14,6 +15,7 @@ use std::ops::Range;
 use luthier_kernels::{Attention, AttentionShape, Matrix, TokenTree};
 
 pub use self::backward::backward;
+pub use self::cached::cached;
 pub use self::forward::forward;
 use super::Context;
 use crate::grid::{Grid, block};

@@ -7,6 +7,7 @@ use std::ops::Range;
 use luthier_kernels::{Lora, Matrix};
 
 use super::adapter::{Adapter, slot_width};
+use super::dropout::Dropout;
 use crate::grid::{Grid, GridMut, block, blocks};
 use crate::memory::Scratch;
 use crate::ops::Context;
@@ -27,6 +28,7 @@ pub struct Operands<'a, E> {
     pub u: Grid<'a, E>,
     pub dy: Grid<'a, E>,
     pub du: Grid<'a, E>,
+    pub dropout: Option<Dropout<'a>>,
 }
 
 /// The gradient that a strip gives.
@@ -41,7 +43,7 @@ pub fn accumulate<V: Simd, E: Element>(
     cx: &Context,
     mut scratch: Scratch,
     adapter: &Adapter,
-    Operands { x, u, dy, du }: Operands<E>,
+    Operands { x, u, dy, du, dropout }: Operands<E>,
     gradients: Matrix,
 ) {
     let (rank, parts) = (adapter.lora.rank, &adapter.lora.parts);
@@ -73,28 +75,34 @@ pub fn accumulate<V: Simd, E: Element>(
         #[inline(always)]
         |items, mut scratch| {
             let mut packed = scratch.grid::<Word>(CHUNK_WORDS, STRIP);
+            let mut masked = scratch.grid::<E>(CHUNK_WORDS * E::PER_WORD, STRIP);
             let mut transposed = scratch.grid::<f32>(rank, STRIP);
             let mut upright = scratch.grid::<Word>(STRIP, rank.next_multiple_of(MAX_LANES));
             for item in items {
                 let (strip, target) = strip_of(item).expect("items were counted");
-                let chunks =
-                    Chunks { strip, next_strip: strip_of(item + 1).map(|(strip, _)| strip), packed: &mut packed };
+                let next_strip = strip_of(item + 1).map(|(strip, _)| strip);
+                let mut chunks = Chunks { strip, next_strip, packed: &mut packed, masked: &mut masked };
                 match target {
                     Target::A(cols) => {
                         // SAFETY: each item comes once, and has its own columns.
-                        let mut d_a = unsafe { d_a.claim(0..d_a.rows(), cols) };
-                        chunks.for_each::<V>(d_a.rows(), &mut |chunk| {
-                            for (part, rows) in blocks(rank, d_a.rows()).enumerate() {
-                                chunk.multiply::<V, E>(&du, ranks(part), Addend::Output, d_a.slice_rows(rows));
-                            }
-                        });
+                        let mut d_a = unsafe { d_a.claim(0..d_a.rows(), cols.clone()) };
+                        // Parts share a packed chunk, unless each has its own mask.
+                        for sharing in blocks(if dropout.is_some() { 1 } else { parts.len() }, parts.len()) {
+                            let mask = dropout.map(|dropout| (dropout, sharing.start, cols.start));
+                            chunks.for_each::<V>(sharing.len() * rank, mask, &mut |chunk| {
+                                for part in sharing.clone() {
+                                    let d_a = d_a.slice_rows(part * rank..(part + 1) * rank);
+                                    chunk.multiply::<V, E>(&du, ranks(part), Addend::Output, d_a);
+                                }
+                            });
+                        }
                     }
                     Target::B(part, rows) => {
                         let d_b = d_b[part].as_ref().expect("three parts at most");
                         // SAFETY: each item comes once, and has its own rows.
                         let mut d_b = unsafe { d_b.claim(rows, 0..rank) };
                         (0..d_b.rows()).for_each(|row| prefetch_slice(d_b.row(row)));
-                        chunks.for_each::<V>(rank, &mut |chunk| {
+                        chunks.for_each::<V>(rank, None, &mut |chunk| {
                             let addend = if chunk.words.start == 0 { Addend::Zero } else { Addend::Output };
                             chunk.multiply::<V, E>(&u, ranks(part), addend, transposed.slice_rows(0..rank));
                         });
@@ -140,16 +148,28 @@ struct Chunks<'a, 's, E> {
     strip: Grid<'a, E>,
     next_strip: Option<Grid<'a, E>>,
     packed: &'a mut GridMut<'s, Word>,
+    masked: &'a mut GridMut<'s, E>,
 }
 
 impl<E: Element> Chunks<'_, '_, E> {
     /// `work` multiplies `left_rows` rows with each chunk, which is the time in which the next is fetched:
-    /// a strip has too little of each row for the hardware to do that.
+    /// a strip has too little of each row for the hardware to do that. `mask` has a part, and the strip's first column.
     #[inline(always)]
-    fn for_each<V: Simd>(self, left_rows: usize, work: &mut dyn FnMut(&mut Chunk)) {
+    fn for_each<V: Simd>(
+        &mut self,
+        left_rows: usize,
+        mask: Option<(Dropout, usize, usize)>,
+        work: &mut dyn FnMut(&mut Chunk),
+    ) {
         let (tokens, size) = (self.strip.rows(), CHUNK_WORDS * E::PER_WORD);
         for rows in blocks(size, tokens) {
-            let (words, source) = (words::<E>(rows.clone()), self.strip.slice_rows(rows.clone()));
+            let (words, mut source) = (words::<E>(rows.clone()), self.strip.slice_rows(rows.clone()));
+            if let Some((dropout, part, column)) = mask {
+                let (height, width) = (0..source.rows(), 0..source.cols());
+                let to = self.masked.window(height.clone(), width.clone());
+                dropout.apply::<V, E, E, false>(part, [rows.start, column], source, to);
+                source = self.masked.as_grid().window(height, width);
+            }
             let mut packed = self.packed.slice_rows(0..words.len());
             pack_rows::<V, E, E>(|row| source.row_or_empty(row), 1.0, 0, packed.slice_cols(0..STRIP));
             let next = match self.next_strip {

@@ -1,21 +1,27 @@
 //! Frozen linear layers with their adapters.
 
 mod adapter;
+mod dropout;
 mod gradients;
+mod int8;
 mod nf4;
 mod sweep;
 mod weights;
 
-use luthier_kernels::{DType, Linear, LinearBackward, LinearShape, LinearWeights, Matrix, Result, Storage};
+use luthier_kernels::{
+    Blocks, DType, Embed, Linear, LinearBackward, LinearShape, LinearWeights, Matrix, Result, Storage,
+};
 
 use self::adapter::Adapter;
 pub use self::adapter::margin;
+use self::dropout::Dropout;
 use self::sweep::Sweep;
 use self::weights::{Direction, Format, Weights};
 use super::{Context, total_bytes};
 use crate::grid::GridMut;
 use crate::memory::{Arena, Scratch};
-use crate::simd::{Element, Simd, Word};
+use crate::simd::math::add_into;
+use crate::simd::{Element, Simd, Word, vectors};
 
 pub struct Layer {
     pub shape: LinearShape,
@@ -55,7 +61,8 @@ pub unsafe fn load<V: Simd, E: Element>(
     source: LinearWeights,
 ) -> Result<Layer> {
     assert!(source.bias.is_none_or(|bias| bias.len() == shape.outputs));
-    let format = Format::new(shape.storage, E::DTYPE, source.blocks.iter().map(|block| block.dtype));
+    let floats = if let Blocks::Float(blocks) = source.blocks { blocks } else { &[] };
+    let format = Format::new(shape.storage, E::DTYPE, floats.iter().map(|block| block.dtype));
     // SAFETY: the caller's promise.
     let mut memory = unsafe { arena.take(layer_bytes(shape, format, E::DTYPE))? };
     let weights = Weights::load::<V>(&cx.pool, &mut memory, shape, format, source.blocks);
@@ -80,15 +87,29 @@ pub fn set_adapter<V: Simd, E: Element>(cx: &Context, layers: &mut [Layer], para
     });
 }
 
-pub fn embed<V: Simd>(cx: &Context, table: &Layer, tokens: Matrix, to: Matrix) {
-    let token = cx.buffers.indices(tokens, to.rows);
-    let rows = cx.buffers.output::<f32>(to, [to.rows, table.shape.inputs]);
-    cx.timed("embed", 0, 2 * to.bytes(), || {
-        cx.pool.for_rows::<V>(to.rows, to.cols, |row| {
-            assert!(token(row) < table.shape.outputs, "token {} is past the embedding", token(row));
-            // SAFETY: each row comes once.
-            table.weights.copy_row(token(row), unsafe { rows.claim_row(row) });
-        })
+pub fn embed<V: Simd>(cx: &Context, table: &Layer, op: Embed, positions: &[u32]) {
+    let (tokens, width) = (op.to.rows, table.shape.inputs);
+    let token = cx.buffers.indices(op.tokens, tokens);
+    let learned = op.positions.map(|learned| cx.buffers.input::<f32>(learned, [learned.rows, width]));
+    let rows = cx.buffers.output::<f32>(op.to, [tokens, width]);
+    cx.timed("embed", 0, 2 * op.to.bytes(), || {
+        cx.pool.for_rows::<V>(
+            tokens,
+            width,
+            #[inline(always)]
+            |row| {
+                assert!(token(row) < table.shape.outputs, "token {} is past the embedding", token(row));
+                // SAFETY: each row comes once.
+                let to = unsafe { rows.claim_row(row) };
+                table.weights.copy_row(token(row), to);
+                for at in vectors::<V>(width) {
+                    (V::load(&to[at..]) * V::splat(op.scale)).store(&mut to[at..]);
+                }
+                if let Some(learned) = learned {
+                    add_into::<V, f32>(learned.row(positions[row] as usize), to);
+                }
+            },
+        )
     });
 }
 
@@ -97,6 +118,11 @@ impl Layer {
     fn margin_of(&self, matrix: Matrix) -> (Matrix, [usize; 2]) {
         let margin = margin(&self.shape);
         (matrix.with_margin(margin).slice_cols(matrix.cols..matrix.cols + margin), [matrix.rows, margin])
+    }
+
+    fn dropout<'a>(&'a self, cx: &'a Context, keys: Option<Matrix>, tokens: usize) -> Option<Dropout<'a>> {
+        let lora = self.shape.lora.as_ref().filter(|lora| lora.dropout > 0.0)?;
+        Some(Dropout { lora, keys: cx.buffers.words(keys?, tokens) })
     }
 
     /// Multiply-adds a token: of the adapter's `A`s, and of its `B`s.
@@ -128,7 +154,10 @@ fn forward_into<V: Simd, E: Element, O: Element>(
     let adapter = layer.adapter.as_ref().map(|adapter| {
         let (u, shape) = layer.margin_of(op.x);
         cx.timed("lora_down", 2 * tokens * a_work, total_bytes([op.x, u]), || {
-            adapter.project::<V, E>(&cx.pool, x, cx.buffers.output(u, shape));
+            match layer.dropout(cx, op.dropout_keys, tokens) {
+                Some(dropout) => adapter.project_dropped::<V, E>(&cx.pool, dropout, x, cx.buffers.output(u, shape)),
+                None => adapter.project::<V, E>(&cx.pool, x, cx.buffers.output(u, shape)),
+            }
         });
         (adapter, cx.buffers.input::<E>(u, shape))
     });
@@ -148,7 +177,7 @@ pub fn backward<V: Simd, E: Element>(cx: &Context, scratch: Scratch, layer: &Lay
     // A vocabulary of odd size ends in half a word, whose other half is the zero that the loss left there.
     let depth = outputs.next_multiple_of(E::PER_WORD);
     let dy = cx.buffers.input::<E>(op.dy.with_margin(depth - outputs), [tokens, depth]);
-    let (a_work, b_work) = layer.adapter_work();
+    let ((a_work, b_work), dropout) = (layer.adapter_work(), layer.dropout(cx, op.dropout_keys, tokens));
     let adapter = layer.adapter.as_ref().map(|adapter| {
         let ((u, _), (du, shape)) = (layer.margin_of(op.x), layer.margin_of(op.dy));
         cx.timed("lora_down_backward", 2 * tokens * b_work, total_bytes([op.dy, du]), || {
@@ -162,7 +191,7 @@ pub fn backward<V: Simd, E: Element>(cx: &Context, scratch: Scratch, layer: &Lay
                 cx,
                 Scratch(scratch.0),
                 adapter,
-                gradients::Operands { x, u, dy, du },
+                gradients::Operands { x, u, dy, du, dropout },
                 op.gradients,
             );
         });
@@ -175,7 +204,13 @@ pub fn backward<V: Simd, E: Element>(cx: &Context, scratch: Scratch, layer: &Lay
         (2 * tokens * (inputs * outputs + a_work), layer.weights.stored_bytes() + total_bytes([op.dy, dx]));
     cx.timed(if *is_head { "head_backward" } else { "linear_backward" }, flops, bytes, || {
         sweep.run::<V, E, _>(&cx.pool, scratch, cx.buffers.output(dx, [tokens, *inputs]), |rows, strip| {
-            adapter.map(|(adapter, du)| adapter.backward_term(du.slice_rows(rows), strip)).into_iter()
+            let folded = adapter.filter(|_| dropout.is_none());
+            folded.map(|(adapter, du)| adapter.backward_term(du.slice_rows(rows), strip)).into_iter()
         });
     });
+    if let Some(((adapter, du), dropout)) = adapter.zip(dropout) {
+        cx.timed("lora_dropout_backward", 2 * tokens * a_work, 2 * dx.bytes(), || {
+            adapter.add_dropped::<V, E>(&cx.pool, dropout, du, cx.buffers.output(dx, [tokens, *inputs]));
+        });
+    }
 }

@@ -5,7 +5,7 @@
 use luthier_kernels::Nf4Matrix;
 
 use crate::grid::{Grid, GridMut};
-use crate::pack::STRIP;
+use crate::pack::{STRIP, store_pair};
 use crate::simd::{Element, Simd, Word, vectors};
 
 const CODES_PER_WORD: usize = 8;
@@ -43,12 +43,7 @@ pub fn expand<V: Simd, E: Element>(from: Grid<Word>, mut to: GridMut<Word>) {
             for byte in 0..CODES_PER_WORD / 2 {
                 let first = codes.look_up(8 * byte as u32 + 4, &Nf4Matrix::VALUES) * scale;
                 let second = codes.look_up(8 * byte as u32, &Nf4Matrix::VALUES) * scale;
-                if E::IS_F32 {
-                    first.store_bits(&mut to.row(2 * byte)[at..]);
-                    second.store_bits(&mut to.row(2 * byte + 1)[at..]);
-                } else {
-                    V::pair(first, second).store_bits(&mut to.row(byte)[at..]);
-                }
+                store_pair::<V, E>([first, second], &mut to, byte, at);
             }
         }
     }

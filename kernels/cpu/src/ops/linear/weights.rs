@@ -4,9 +4,9 @@
 use std::ops::Range;
 
 use half::bf16;
-use luthier_kernels::{DType, HostMatrix, LinearShape, Nf4Matrix, Storage};
+use luthier_kernels::{Blocks, DType, Int8Matrix, LinearShape, Storage};
 
-use super::nf4;
+use super::{int8, nf4};
 use crate::grid::{Grid, GridMut, block};
 use crate::memory::Scratch;
 use crate::pack::{Packed, STRIP, pack_columns, strips_of, words};
@@ -25,13 +25,15 @@ pub enum Direction {
 pub enum Format {
     Dense(DType),
     Nf4,
+    Int8,
 }
 
 impl Format {
     /// Weights that come as bf16 stay so even in f32, since that loses nothing.
     pub fn new(storage: Storage, activation: DType, mut sources: impl Iterator<Item = DType>) -> Self {
         match storage {
-            Storage::Nf4 => Self::Nf4,
+            Storage::Nf4 | Storage::Nf4Plain => Self::Nf4,
+            Storage::Int8 => Self::Int8,
             Storage::Dense(_) if sources.all(|source| source == DType::Bf16) => Self::Dense(DType::Bf16),
             Storage::Dense(_) => Self::Dense(activation),
         }
@@ -42,6 +44,7 @@ impl Format {
         match self {
             Self::Dense(dtype) => STRIP * dtype.size() / size_of::<Word>(),
             Self::Nf4 => nf4::words_per_square(inputs),
+            Self::Int8 => int8::WORDS_PER_SQUARE,
         }
     }
 }
@@ -68,20 +71,26 @@ impl Weights {
         memory: &mut Scratch<'static>,
         shape: &LinearShape,
         format: Format,
-        blocks: &[HostMatrix],
+        blocks: Blocks,
     ) -> Self {
-        assert!(blocks.iter().all(|block| block.cols == shape.inputs));
-        assert_eq!(blocks.iter().map(|block| block.rows).sum::<usize>(), shape.outputs);
-        let quantized: Vec<_> =
-            blocks.iter().filter(|_| format == Format::Nf4).map(|&block| Nf4Matrix::quantize(block)).collect();
+        let nf4 = if format == Format::Nf4 { blocks.to_nf4(shape) } else { Default::default() };
+        let floats = if format == Format::Nf4 { &[] } else { blocks.floats(shape) };
+        let int8: Vec<_> =
+            floats.iter().filter(|_| format == Format::Int8).map(|&block| Int8Matrix::quantize(block)).collect();
+        let heights: Vec<_> = nf4.iter().map(|block| block.rows).chain(floats.iter().map(|block| block.rows)).collect();
         let lay_out = |output: usize, to: &mut [Word]| {
             let (mut index, mut row) = (0, output);
-            while row >= blocks[index].rows {
-                (index, row) = (index + 1, row - blocks[index].rows);
+            while row >= heights[index] {
+                (index, row) = (index + 1, row - heights[index]);
             }
-            let Format::Dense(dtype) = format else { return nf4::lay_out(&quantized[index], row, to) };
-            let bytes = blocks[index].slice_rows(row..row + 1).to_bytes(dtype);
-            bytemuck::cast_slice_mut(to)[..bytes.len()].copy_from_slice(&bytes);
+            match format {
+                Format::Nf4 => nf4::lay_out(&nf4[index], row, to),
+                Format::Int8 => int8::lay_out(&int8[index], row, to),
+                Format::Dense(dtype) => {
+                    let bytes = floats[index].slice_rows(row..row + 1).to_bytes(dtype);
+                    bytemuck::cast_slice_mut(to)[..bytes.len()].copy_from_slice(&bytes);
+                }
+            }
         };
 
         let (words, cols) = Self::extent(shape, format);
@@ -145,19 +154,25 @@ impl Weights {
                     let to = to.slice_rows(words::<E>(index * STRIP..(index + 1) * STRIP));
                     match (direction, self.format) {
                         (Direction::Forward, Format::Dense(_)) => widen::<V>(square(strip, other), to),
-                        (Direction::Forward, Format::Nf4) => nf4::expand::<V, E>(square(strip, other), to),
+                        (Direction::Forward, _) => self.expand::<V, E>(square(strip, other), to),
                         (Direction::Backward, Format::Dense(DType::Bf16)) => {
                             turn::<V, bf16, E>(square(other, strip), to)
                         }
                         (Direction::Backward, Format::Dense(_)) => turn::<V, E, E>(square(other, strip), to),
-                        (Direction::Backward, Format::Nf4) => {
-                            nf4::expand::<V, E>(square(other, strip), spare_square.slice_rows(0..STRIP));
+                        (Direction::Backward, _) => {
+                            self.expand::<V, E>(square(other, strip), spare_square.slice_rows(0..STRIP));
                             turn::<V, E, E>(spare_square.as_grid(), to);
                         }
                     }
                 }
             },
         );
+    }
+
+    /// From a quantized square to one in words of `E`.
+    #[inline(always)]
+    fn expand<V: Simd, E: Element>(&self, from: Grid<Word>, to: GridMut<Word>) {
+        if self.format == Format::Int8 { int8::expand::<V, E>(from, to) } else { nf4::expand::<V, E>(from, to) }
     }
 
     /// Row `output` of a dense `W`.
