@@ -1,0 +1,133 @@
+import { useEffect, useLayoutEffect, useMemo, useRef, useState, type KeyboardEvent } from "react";
+import uPlot from "uplot";
+import { count, decimal } from "../lib/format";
+import { useStore } from "../lib/store";
+import { theme } from "../lib/theme";
+import { createPlot, type Live, type Marks, type Stroke } from "./plot";
+import { colourOf, smooth, smoothingWeight, type Line } from "./series";
+import type { View } from "./view";
+
+interface ChartProps {
+  label: string;
+  /** Keep it the same array between renders: each new one is smoothed and drawn again. */
+  lines: Line[];
+  view: View;
+  /** What the x axis counts. */
+  unit?: string;
+  marks?: Marks;
+  tall?: boolean;
+}
+
+const MAX_DOTS = 60;
+/** The scale and shift that each key applies. */
+const KEYS: Record<string, [number, number]> = {
+  "+": [0.5, 0],
+  "=": [0.5, 0],
+  "-": [2, 0],
+  "0": [Infinity, 0],
+  ArrowLeft: [1, -0.25],
+  ArrowRight: [1, 0.25],
+};
+
+/** uPlot's table, and how each of its columns is drawn. */
+function arrange(lines: Line[], smoothing: number, log: boolean) {
+  const drawn = lines.flatMap(({ x, y, colour, metric }) => {
+    const points = y.reduce((sum: number, value) => sum + Number(value !== null), 0);
+    const raw = { x, y, colour, faint: false, dotted: points === 1 || (points < y.length && points <= MAX_DOTS) };
+    if (!metric.noisy || !smoothing) return [raw];
+    return [
+      { ...raw, faint: true },
+      { ...raw, y: smooth(y, smoothingWeight(smoothing, points)) },
+    ];
+  });
+  drawn.sort((a, b) => Number(b.faint) - Number(a.faint));
+  const columns = drawn.map(({ y }) => (log ? y.map((value) => (value && value > 0 ? value : null)) : y));
+  const x = lines[0]?.x ?? [];
+  const data: uPlot.AlignedData = lines.every((line) => line.x === x)
+    ? [x, ...columns]
+    : uPlot.join(drawn.map((line, index) => [line.x, columns[index] ?? []]));
+  return {
+    data,
+    strokes: JSON.stringify(drawn.map(({ colour, faint, dotted }): Stroke => ({ colour, faint, dotted }))),
+  };
+}
+
+/** The line's last value at or before `x`. */
+function valueAt(line: Line, x: number | null) {
+  return line.y.findLast((value, index) => value !== null && (x === null || (line.x[index] ?? 0) <= x));
+}
+
+export function Chart({ label, lines, view, unit = "Step", marks, tall = false }: ChartProps) {
+  const host = useRef<HTMLDivElement>(null);
+  const plot = useRef<uPlot>(null);
+  const [cursor, setCursor] = useState<number | null>(null);
+  const log = tall && view.log;
+  const { data, strokes } = useMemo(() => arrange(lines, view.smoothing, log), [lines, view.smoothing, log]);
+  const shownTheme = useStore(theme);
+
+  const [from, to] = view.range;
+  const format = lines[0]?.metric.format ?? decimal;
+  const current: Live = {
+    range: [from, to > from ? to : from + 1],
+    marks,
+    format,
+    onZoom: view.setZoomed,
+    onCursor: setCursor,
+  };
+  const live = useRef(current);
+  useLayoutEffect(() => void (live.current = current));
+
+  useEffect(() => {
+    const element = host.current;
+    if (!element) return;
+    const created = createPlot(element, JSON.parse(strokes) as Stroke[], log, () => live.current);
+    const resizes = new ResizeObserver(() => {
+      const [width, height] = [element.clientWidth, element.clientHeight];
+      if (width !== created.width || height !== created.height) created.setSize({ width, height });
+    });
+    resizes.observe(element);
+    plot.current = created;
+    return () => {
+      resizes.disconnect();
+      created.destroy();
+    };
+  }, [strokes, log, shownTheme]);
+
+  useEffect(() => plot.current?.setData(data), [data, from, to, marks, shownTheme]);
+
+  const press = (event: KeyboardEvent) => {
+    const move = KEYS[event.key];
+    if (!move || event.ctrlKey || event.metaKey || event.altKey) return;
+    event.preventDefault();
+    view.move(...move);
+  };
+  return (
+    <figure className={tall ? "chart tall" : "chart"} aria-label={label}>
+      <figcaption className="legend">
+        {lines.map((line) => (
+          <span key={line.label}>
+            <Swatch colour={line.colour} />
+            {line.label} <b>{line.metric.format(valueAt(line, cursor))}</b>
+          </span>
+        ))}
+        {tall && !!marks?.checkpoints.length && <span className="key checkpoint">Checkpoint</span>}
+        {tall && !!marks?.resumes.length && <span className="key resume">Resumed</span>}
+        <span className="cursor">
+          {cursor !== null && `${unit} ${(Number.isInteger(cursor) ? count : decimal)(cursor)}`}
+        </span>
+      </figcaption>
+      <div
+        ref={host}
+        className="plot"
+        role="img"
+        aria-label={`${label}, ${unit.toLowerCase()} ${count(from)} to ${count(to)}`}
+        tabIndex={tall ? 0 : undefined}
+        onKeyDown={press}
+      />
+    </figure>
+  );
+}
+
+export function Swatch({ colour }: { colour: number }) {
+  return <i className="swatch" style={{ background: colourOf(colour) }} />;
+}

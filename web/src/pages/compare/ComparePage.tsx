@@ -1,0 +1,47 @@
+import { useQueries, useQuery } from "@tanstack/react-query";
+import { ChartSpline } from "lucide-react";
+import { jobQuery, recentJobsQuery } from "../../api/queries";
+import { distinctNames } from "../../lib/job";
+import { useRoute } from "../../lib/router";
+import { Page } from "../../ui/Layout";
+import { Empty, Loading, Problem } from "../../ui/States";
+import { Differences } from "./Differences";
+import { Overlay } from "./Overlay";
+
+export function ComparePage() {
+  const { query, setQuery } = useRoute();
+  const ids = [...new Set(query.get("jobs")?.split(",").filter(Boolean))];
+  const setIds = (ids: string[]) => setQuery({ jobs: ids.join(",") });
+  const queries = useQueries({ queries: ids.map((id) => ({ ...jobQuery(id), refetchInterval: 5000 })) });
+  const jobs = queries.flatMap(({ data }) => data ?? []);
+  const others = useQuery(recentJobsQuery).data?.filter(({ id }) => !ids.includes(id)) ?? [];
+  const names = distinctNames(others);
+  const add = (
+    <select aria-label="Add a job" value="" onChange={({ target }) => setIds([...ids, target.value])}>
+      <option value="">Add a job</option>
+      {others.map(({ id }, index) => (
+        <option key={id} value={id}>
+          {names[index]}
+        </option>
+      ))}
+    </select>
+  );
+  return (
+    <Page title="Compare" actions={add}>
+      <Problem error={queries.find(({ error, data }) => error && !data)?.error ?? null} />
+      {!ids.length && (
+        <Empty icon={ChartSpline} title="Nothing to compare yet">
+          Add jobs here, or tick them in the list of jobs.
+        </Empty>
+      )}
+      {jobs.length ? (
+        <>
+          <Overlay jobs={jobs} />
+          <Differences jobs={jobs} onRemove={(removed) => setIds(ids.filter((id) => id !== removed))} />
+        </>
+      ) : (
+        queries.some(({ isPending }) => isPending) && <Loading />
+      )}
+    </Page>
+  );
+}
