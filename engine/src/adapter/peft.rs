@@ -14,6 +14,8 @@ use crate::tensors::TensorFile;
 
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
+/// What PEFT wrote before version 0.7.
+const PICKLED_WEIGHTS: &str = "adapter_model.bin";
 pub const ADAPTER_FILES: [&str; 2] = [CONFIG, WEIGHTS];
 
 /// Settings that change what an adapter computes. Those that add or leave out tensors are caught by the tensors.
@@ -49,6 +51,7 @@ pub fn peft_config(lora: &LoraSpec, layout: &AdapterLayout, model: &str, revisio
         "lora_dropout": lora.dropout,
         "use_rslora": lora.use_rslora,
         "target_modules": layout.targets,
+        "fan_in_fan_out": layout.transposed,
         "bias": "none",
         "inference_mode": true,
     })
@@ -75,6 +78,8 @@ impl PeftConfig {
             Some(format!("peft_type {}", self.peft_type))
         } else if !(1..=luthier_kernels::Lora::MAX_RANK).contains(&self.r) || self.lora_alpha <= 0.0 {
             Some(format!("r {} and lora_alpha {}", self.r, self.lora_alpha))
+        } else if !(0.0..1.0).contains(&self.lora_dropout) {
+            Some(format!("lora_dropout {}", self.lora_dropout))
         } else if let Some(start) = start.filter(|start| !PLAIN_STARTS.contains(start)) {
             Some(format!("init_lora_weights {start}"))
         } else {
@@ -83,11 +88,10 @@ impl PeftConfig {
     }
 }
 
-/// An adapter to start from.
+/// A folder's adapter, in the order of its [`AdapterLayout`].
 pub struct PeftAdapter {
     pub lora: LoraSpec,
     pub parameters: Vec<f32>,
-    pub warning: Option<Finding>,
 }
 
 impl PeftAdapter {
@@ -98,38 +102,40 @@ impl PeftAdapter {
         if let Some(setting) = config.unsupported_setting() {
             return Err(unusable(CONFIG, format!("it has {setting}, which Luthier does not implement")));
         }
-        let file = TensorFile::open(&folder.join(WEIGHTS)).map_err(|error| unusable(WEIGHTS, error))?;
+        let is_pickled = !folder.join(WEIGHTS).exists() && folder.join(PICKLED_WEIGHTS).exists();
+        let name = if is_pickled { PICKLED_WEIGHTS } else { WEIGHTS };
+        let file = TensorFile::open(&folder.join(name)).map_err(|error| unusable(name, error))?;
 
         // The config may name its modules by a pattern; the tensors say which they are.
-        let is_adapted = |module: &&Module| file.contains(&tensor_name(&module.path_in(0), true));
-        let targets = model.modules.0.iter().flatten().filter(is_adapted).map(|module| module.name().into());
+        let is_adapted = |module: &Module| file.contains(&tensor_name(&model.layer_path(0, module.path), true));
+        let targets: Vec<String> = model.target_names(is_adapted).into_iter().map(String::from).collect();
+        let unused = |tensor: &str| unusable(name, format!("the tensor {tensor} has no place in this model"));
+        if targets.is_empty() {
+            return Err(file.names().next().map_or_else(|| unusable(name, "it is empty"), unused));
+        }
         let lora = LoraSpec {
             r: config.r,
             alpha: config.lora_alpha,
-            dropout: 0.0,
-            target_modules: TargetModules::Named(targets.collect()),
+            dropout: config.lora_dropout,
+            target_modules: TargetModules::Named(targets),
             use_rslora: config.use_rslora,
         };
         let layout = AdapterLayout::new(model, &lora)?;
         let places: BTreeSet<&str> = layout.factors.iter().map(|factor| factor.name.as_str()).collect();
-        if let Some(unused) = file.names().find(|name| !places.contains(name)) {
-            return Err(unusable(WEIGHTS, format!("the tensor {unused} has no place in this model")));
+        if let Some(tensor) = file.names().find(|tensor| !places.contains(tensor)) {
+            return Err(unused(tensor));
         }
-        let parameters = layout.read(&file, "").map_err(|error| unusable(WEIGHTS, error))?;
-        if parameters.is_empty() || !parameters.iter().all(|value| value.is_finite()) {
-            return Err(unusable(WEIGHTS, "it is empty, or holds values that are not finite"));
+        let parameters = layout.read(&file, "").map_err(|error| unusable(name, error))?;
+        if !parameters.iter().all(|value| value.is_finite()) {
+            return Err(unusable(name, "it holds values that are not finite"));
         }
-        let warning = (config.lora_dropout > 0.0).then(|| {
-            let message = format!("the adapter has lora_dropout {}, and trains on without it", config.lora_dropout);
-            Finding::warning("dropout_not_applied", message, "Watch the validation loss for overfitting.").file(CONFIG)
-        });
-        Ok(Self { lora, parameters, warning })
+        Ok(Self { lora, parameters })
     }
 }
 
 fn unusable(file: &str, cause: impl Display) -> Finding {
     let remedy = "Give a plain LoRA adapter that PEFT saved for this model, with the same modules in every layer.";
-    Finding::error("invalid_adapter", format!("the starting adapter cannot be used: {cause}"), remedy)
+    Finding::error("invalid_adapter", format!("the adapter cannot be used: {cause}"), remedy)
         .param("init_adapter")
         .file(file)
 }
