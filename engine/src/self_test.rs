@@ -3,17 +3,19 @@
 use luthier_cpu::CpuBackend;
 use luthier_data::Sequence;
 use luthier_kernels::{Backend, Precision};
-use luthier_spec::{Finding, Hyperparameters, LoraSpec};
+use luthier_spec::{Finding, Hyperparameters, LoraSpec, Optimizer};
 use serde_json::json;
 
 use crate::adapter::AdapterLayout;
 use crate::decoder::Halt;
 use crate::model::{Architecture, TensorSource};
+use crate::optimizer::{Learned, state_bytes};
+use crate::pass::{self, Packing};
 use crate::plan::{Demand, Plan};
 use crate::random::Random;
 use crate::tensors::Tensor;
-use crate::trainer::{Learned, Trainer, Update};
-use crate::{Error, Result, pass};
+use crate::trainer::{Backward, Trainer, Update};
+use crate::{Error, Result};
 
 /// The limits of the parity tests at 16 bits.
 const LOSS_LIMIT: f64 = 5e-3;
@@ -65,24 +67,30 @@ fn step(backend: Box<dyn Backend>, head_size: usize) -> Result<(f64, Vec<f32>)> 
         [(1, 90), (2, 37), (3, 55)].map(|(row, length)| (0..length).map(|at| token(row, at)).collect::<Vec<_>>());
     let trained: Vec<bool> = (0..90).map(|at| at >= 12).collect();
     let sequences = rows.iter().map(|tokens| Sequence { row: 0, tokens, trained: &trained[..tokens.len()] });
-    let demand = Demand { longest_row: 90, step_tokens: 182 };
-    let passes = pass::pack(sequences, &model.rotary, demand.step_tokens);
+    let state_bytes = state_bytes(Optimizer::Adamw, adapter.parameters());
+    let demand = Demand { longest_row: 90, least_pass: 90, step_tokens: 182, state_bytes, cache_tokens: 0 };
+    let packing = Packing { rotary: &model.rotary, limit: demand.step_tokens, share: true, together: 1 };
+    let passes = pass::pack(&Vec::from_iter(sequences), packing);
 
-    let learned = Learned::start(noise("adapter", adapter.parameters(), 0.0, 0.05));
+    let learned = Learned::start(noise("adapter", adapter.parameters(), 0.0, 0.05), Optimizer::Adamw);
     let mut trainer = Trainer::load(backend, &model, &adapter, &RandomWeights, demand, learned)?;
     trainer.set_plan(Plan {
         tokens_per_pass: demand.step_tokens,
         logit_rows: 64,
+        mlp_rows: None,
+        host_embedding: false,
         recomputed_layers: 1,
         offload: false,
     })?;
-    if let Err(Halt::Failed(error)) = trainer.run(&passes, Some(LOSS_SCALE), &mut || false) {
+    let backward = Backward { loss_scale: LOSS_SCALE, dropout: None };
+    if let Err(Halt::Failed(error)) = trainer.run(&passes, Some(backward), &mut || false) {
         return Err(error.into());
     }
     let settings = &Hyperparameters { max_grad_norm: 0.0, ..Hyperparameters::default() };
     trainer.update(Update { settings, step: 1, learning_rate: settings.learning_rate, loss_scale: LOSS_SCALE })?;
-    let scores = trainer.scores(&passes)?;
-    Ok((scores.loss / scores.targets as f64, trainer.learned()?.first_moment))
+    let score = trainer.scores(&passes)?.total();
+    let [first_moment, _] = trainer.learned()?.moments.to_f32();
+    Ok((score.loss / score.targets as f64, first_moment))
 }
 
 pub fn compare_with_cpu(backend: Box<dyn Backend>, head_size: usize) -> Result<()> {

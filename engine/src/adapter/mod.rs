@@ -6,7 +6,7 @@ use std::io;
 use std::ops::Range;
 
 use luthier_kernels::{LinearShape, Lora, LoraPart, Storage};
-use luthier_spec::{Finding, LoraSpec, TargetModules};
+use luthier_spec::{Finding, LoraSpec, Quantization, TargetModules};
 
 pub use peft::{ADAPTER_FILES, PeftAdapter, peft_config};
 
@@ -30,64 +30,114 @@ impl Factor {
     }
 }
 
+/// A module with an adapter, which adds `scale * B A` to its weights.
+#[derive(Clone, Debug)]
+pub struct Adapted {
+    /// The whole path, as PEFT has it.
+    pub path: String,
+    pub inputs: usize,
+    pub outputs: usize,
+    pub scale: f32,
+    /// `[rank, inputs]`
+    pub a: Range<usize>,
+    /// `[outputs, rank]`
+    pub b: Range<usize>,
+}
+
 #[derive(Clone, Debug)]
 pub struct AdapterLayout {
     /// Each layer's products, with their adapters.
     pub layers: Vec<PerProjection<LinearShape>>,
     /// The adapted modules, as `target_modules` names them.
     pub targets: Vec<&'static str>,
+    /// Whether the base model's files hold their weights as `[inputs, outputs]`, which PEFT must be told.
+    pub transposed: bool,
     /// In the vector's order, without gaps.
     factors: Vec<Factor>,
+    adapted: Vec<Adapted>,
 }
 
 impl AdapterLayout {
     pub fn new(model: &Architecture, lora: &LoraSpec) -> Result<Self, Finding> {
-        let mut layout = Self { layers: Vec::new(), targets: targets(model, lora)?, factors: Vec::new() };
+        Ok(Self::on_modules(model, lora, &targets(model, lora)?))
+    }
+
+    /// The base model alone.
+    pub fn none(model: &Architecture) -> Self {
+        Self::on_modules(model, &LoraSpec::default(), &[])
+    }
+
+    fn on_modules(model: &Architecture, lora: &LoraSpec, modules: &[&Module]) -> Self {
+        let targets = model.target_names(|module| modules.contains(&module));
+        let mut layout = Self {
+            layers: Vec::new(),
+            targets,
+            transposed: model.transposed,
+            factors: Vec::new(),
+            adapted: Vec::new(),
+        };
         for layer in 0..model.layers() {
-            let shapes = PerProjection::from_fn(|projection| layout.place(model, lora, layer, projection));
+            let shapes = PerProjection::from_fn(|projection| layout.place(model, lora, modules, layer, projection));
             layout.layers.push(shapes);
         }
-        Ok(layout)
+        layout
     }
 
     /// Appends a projection's As, then its Bs.
-    fn place(&mut self, model: &Architecture, lora: &LoraSpec, layer: usize, projection: Projection) -> LinearShape {
+    fn place(
+        &mut self,
+        model: &Architecture,
+        lora: &LoraSpec,
+        targets: &[&Module],
+        layer: usize,
+        projection: Projection,
+    ) -> LinearShape {
         let (inputs, rank) = (model.inputs(projection), lora.r);
-        let mut adapted: Vec<(&Module, Range<usize>)> = Vec::new();
-        let mut outputs = 0;
+        let scale = (lora.alpha / if lora.use_rslora { (rank as f64).sqrt() } else { rank as f64 }) as f32;
+        let (mut modules, mut outputs) = (Vec::new(), 0);
         for module in &model.modules[projection] {
-            if self.targets.contains(&module.name()) {
-                adapted.push((module, outputs..outputs + module.outputs));
+            if targets.contains(&module) {
+                let path = model.layer_path(layer, module.path);
+                let a = self.append(&path, true, [rank, inputs]);
+                modules.push((path, a, outputs..outputs + module.outputs));
             }
             outputs += module.outputs;
         }
-        let mut append = |module: &Module, is_a, shape| {
-            let offset = self.parameters();
-            let name = peft::tensor_name(&module.path_in(layer), is_a);
-            self.factors.push(Factor { name, shape, offset, is_a });
-            offset
-        };
-        let a_offsets: Vec<usize> = adapted.iter().map(|(module, _)| append(module, true, [rank, inputs])).collect();
-        let parts: Vec<LoraPart> = (adapted.into_iter().zip(a_offsets))
-            .map(|((module, outputs), a_offset)| LoraPart {
-                outputs,
-                a_offset,
-                b_offset: append(module, false, [module.outputs, rank]),
-            })
-            .collect();
-        let scale = (lora.alpha / if lora.use_rslora { (rank as f64).sqrt() } else { rank as f64 }) as f32;
+        let mut parts = Vec::new();
+        for (path, a, outputs) in modules {
+            let b = self.append(&path, false, [outputs.len(), rank]);
+            parts.push(LoraPart { outputs: outputs.clone(), a_offset: a.start, b_offset: b.start });
+            self.adapted.push(Adapted { path, inputs, outputs: outputs.len(), scale, a, b });
+        }
         LinearShape {
             inputs,
             outputs,
-            lora: (!parts.is_empty()).then_some(Lora { rank, scale, parts }),
+            lora: (!parts.is_empty()).then_some(Lora { rank, scale, dropout: lora.dropout as f32, parts }),
             storage: Storage::Dense(model.stored),
             is_head: false,
         }
     }
 
-    /// Has the layers' frozen weights kept in 4 bits.
-    pub fn quantize(&mut self) {
-        self.layers.iter_mut().flat_map(|layer| &mut layer.0).for_each(|shape| shape.storage = Storage::Nf4);
+    fn append(&mut self, path: &str, is_a: bool, shape: [usize; 2]) -> Range<usize> {
+        let factor = Factor { name: peft::tensor_name(path, is_a), shape, offset: self.parameters(), is_a };
+        let range = factor.range();
+        self.factors.push(factor);
+        range
+    }
+
+    /// With the layers' frozen weights kept as `quantization` says, or as a 4-bit checkpoint has them.
+    pub fn quantized(mut self, model: &Architecture, quantization: Quantization) -> Self {
+        for (layer, shapes) in self.layers.iter_mut().enumerate() {
+            for projection in Projection::ALL {
+                shapes[projection].storage = model.storage(layer, projection, quantization);
+            }
+        }
+        self
+    }
+
+    /// Layer by layer, in the order that the modules run.
+    pub fn adapted(&self) -> impl Iterator<Item = &Adapted> {
+        self.adapted.iter()
     }
 
     pub fn parameters(&self) -> usize {
@@ -125,13 +175,14 @@ impl AdapterLayout {
     }
 }
 
-fn targets(model: &Architecture, lora: &LoraSpec) -> Result<Vec<&'static str>, Finding> {
-    let all: Vec<&str> = model.modules.0.iter().flatten().map(Module::name).collect();
-    let TargetModules::Named(names) = &lora.target_modules else { return Ok(all) };
-    if let Some(unknown) = names.iter().find(|name| !all.contains(&name.as_str())) {
+fn targets<'a>(model: &'a Architecture, lora: &'a LoraSpec) -> Result<Vec<&'a Module>, Finding> {
+    let TargetModules::Named(names) = &lora.target_modules else {
+        return Ok(model.modules.0.iter().flatten().collect());
+    };
+    if let Some(unknown) = names.iter().find(|name| model.modules_named(name).next().is_none()) {
         let message = format!("the model has no module `{unknown}` to adapt");
-        let remedy = format!("Use all-linear, or choose from {}.", all.join(", "));
+        let remedy = format!("Use all-linear, or choose from {}.", model.target_names(|_| true).join(", "));
         return Err(Finding::error("unknown_target_module", message, remedy).param("lora.target_modules"));
     }
-    Ok(all.into_iter().filter(|module| names.iter().any(|name| name == module)).collect())
+    Ok(names.iter().flat_map(|name| model.modules_named(name)).collect())
 }

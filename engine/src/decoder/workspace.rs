@@ -2,10 +2,10 @@
 //!
 //! The memory plan measures a workspace by laying it out, so the prediction cannot drift from the use.
 
-use luthier_kernels::{Backend, BufferId, DType, LinearShape, Matrix, Place, Result, Targets};
+use luthier_kernels::{Backend, BufferId, DType, LinearShape, Matrix, Place, Reservation, Result, Sizes};
 
+use super::inputs::Inputs;
 use crate::model::{Architecture, PerProjection, Projection};
-use crate::pass::Pass;
 use crate::plan::Plan;
 
 const ALIGNMENT: usize = 256;
@@ -16,19 +16,18 @@ pub struct Bounds<'a> {
     pub model: &'a Architecture,
     pub activation: DType,
     pub margins: PerProjection<usize>,
-    /// The most trained tokens that a step can have.
+    /// The most trained tokens that a step can have, or 0 if nothing is trained or scored.
     pub targets: usize,
 }
 
 impl<'a> Bounds<'a> {
-    pub fn new(
-        backend: &dyn Backend,
-        model: &'a Architecture,
-        layer: &PerProjection<LinearShape>,
-        targets: usize,
-    ) -> Self {
-        let margins = PerProjection::from_fn(|projection| backend.margin(&layer[projection]));
-        Self { model, activation: backend.precision().activation(), margins, targets }
+    pub fn new(sizes: &dyn Sizes, model: &'a Architecture, layer: &PerProjection<LinearShape>, targets: usize) -> Self {
+        let margins = PerProjection::from_fn(|projection| sizes.margin(&layer[projection]));
+        Self { model, activation: sizes.precision().activation(), margins, targets }
+    }
+
+    pub fn reservation(self, plan: Plan) -> Reservation {
+        Reservation { tokens: plan.tokens_per_pass, attention: self.model.attention(0) }
     }
 }
 
@@ -60,27 +59,29 @@ pub(super) struct Saved {
     pub raw_qk: Option<Matrix>,
     pub statistics: Matrix,
     pub attended: Matrix,
+    /// The output projection's result, if a norm follows it.
+    pub raw_output: Option<Matrix>,
     pub mlp_norm: SavedNorm,
-    pub gate_up: Matrix,
-    pub hidden: Matrix,
 }
 
-/// A pass's indices on the device.
+/// What it needs of one chunk of that layer's MLP.
 #[derive(Clone, Copy)]
-pub(super) struct Inputs {
-    pub tokens: Matrix,
-    pub predictors: Matrix,
-    pub targets: Targets,
+pub(super) struct SavedMlp {
+    pub gate_up: Matrix,
+    pub hidden: Matrix,
+    pub raw_output: Option<Matrix>,
 }
 
 pub struct Workspace {
     /// For the layers from `layer_inputs.len()` up. The recomputed layers below them all use the first.
-    saved: Vec<Saved>,
+    saved: Vec<(Saved, SavedMlp)>,
     /// The residual stream entering each recomputed layer, on the device or the host.
     layer_inputs: Vec<Matrix>,
-    indices: Matrix,
+    pub(super) indices: Matrix,
     pub(super) residual: Matrix,
     pub(super) delta: Matrix,
+    /// In a parallel block, where attention's output waits for the MLP's.
+    pub(super) parallel_delta: Option<Matrix>,
     /// The last layer's, at predictors only.
     pub(super) tail_residual: Matrix,
     pub(super) tail_attended: Matrix,
@@ -88,6 +89,7 @@ pub struct Workspace {
     pub(super) logits: Matrix,
     pub(super) d_logits: Matrix,
     pub(super) d_residual: Matrix,
+    pub(super) d_tail_residual: Matrix,
     pub(super) d_delta: Matrix,
     pub(super) d_normed: Matrix,
     pub(super) d_hidden: Matrix,
@@ -119,7 +121,7 @@ impl Workspace {
     /// Leaves nothing allocated if it fails.
     pub fn allocate(backend: &mut dyn Backend, bounds: Bounds, plan: Plan) -> Result<Self> {
         let size = Self::footprint(bounds, plan);
-        backend.reserve(plan.tokens_per_pass)?;
+        backend.reserve(bounds.reservation(plan))?;
         let device = backend.allocate(size.device, Place::Device)?;
         let host = if plan.offload { backend.allocate(size.host, Place::Host) } else { Ok(device) };
         match host {
@@ -146,38 +148,51 @@ impl Workspace {
             inverse_rms: float(arena, 1),
             y: act(arena, width, margin),
         };
+        let chunk =
+            |arena: &mut Arena, cols, margin| arena.take(activation, plan.mlp_rows.unwrap_or(tokens), cols, margin);
+        let has_output_norms = model.names.output_norms.is_some();
         let layer = |arena: &mut Arena| Saved {
             attention_norm: norm(arena, qkv_margin),
             qkv: act(arena, model.outputs(Projection::Qkv), 0),
-            raw_qk: model.head_norm.then(|| act(arena, query_width + model.kv_width(), 0)),
+            raw_qk: model.names.head_norms.map(|_| act(arena, query_width + model.kv_width(), 0)),
             statistics: float(arena, model.query_heads),
             attended: act(arena, query_width, out_margin),
+            raw_output: has_output_norms.then(|| act(arena, width, 0)),
             mlp_norm: norm(arena, gate_up_margin),
+        };
+        let mlp = |arena: &mut Arena| SavedMlp {
             // Backward turns it into its own gradient, which needs the margin.
-            gate_up: act(arena, model.outputs(Projection::GateUp), gate_up_margin),
-            hidden: act(arena, model.mlp_width, down_margin),
+            gate_up: chunk(arena, model.outputs(Projection::GateUp), gate_up_margin),
+            hidden: chunk(arena, model.mlp_width, down_margin),
+            raw_output: has_output_norms.then(|| chunk(arena, width, 0)),
         };
         let logit_padding = model.vocabulary.next_multiple_of(64) - model.vocabulary;
         let logits = |arena: &mut Arena, dtype| arena.take(dtype, plan.logit_rows, model.vocabulary, logit_padding);
 
         let store = if plan.offload { &mut host } else { &mut arena };
-        let layer_inputs = (0..plan.recomputed_layers).map(|_| float(store, width)).collect();
+        let stored_rows = if targets > 0 { tokens } else { 0 };
+        let layer_inputs = (0..plan.recomputed_layers).map(|_| store.take(DType::F32, stored_rows, width, 0)).collect();
         let arena = &mut arena;
+        // Each has two uses. The tail's stream and its gradient live from the last layer's gather to its scatter, while
+        // the whole stream and its gradient are idle; and no block's output is alive along with a norm's gradient.
+        let (residual, d_residual, delta) = (float(arena, width), float(arena, width), act(arena, width, 0));
         let workspace = Self {
-            saved: (plan.recomputed_layers..model.layers()).map(|_| layer(arena)).collect(),
+            saved: (plan.recomputed_layers..model.layers()).map(|_| (layer(arena), mlp(arena))).collect(),
             layer_inputs,
-            indices: arena.take(DType::U32, 3 * tokens + 1 + targets, 1, 0),
-            residual: float(arena, width),
-            delta: act(arena, width, 0),
-            tail_residual: float(arena, width),
+            indices: arena.take(DType::U32, Inputs::words(tokens, targets), 1, 0),
+            residual,
+            delta,
+            parallel_delta: model.is_parallel().then(|| act(arena, width, 0)),
+            tail_residual: d_residual,
             tail_attended: act(arena, query_width, out_margin),
             final_norm: norm(arena, 0),
             logits: logits(arena, DType::F32),
             d_logits: logits(arena, activation),
-            d_residual: float(arena, width),
+            d_residual,
+            d_tail_residual: residual,
             d_delta: act(arena, width, out_margin.max(down_margin)),
-            d_normed: act(arena, width, 0),
-            d_hidden: act(arena, model.mlp_width, 0),
+            d_normed: delta,
+            d_hidden: chunk(arena, model.mlp_width, 0),
             d_attended: act(arena, query_width, 0),
             d_qkv: act(arena, model.outputs(Projection::Qkv), qkv_margin),
             attention_scratch: float(arena, model.query_heads),
@@ -188,32 +203,34 @@ impl Workspace {
 
     /// A layer's activations: `tokens` rows through attention, `tail` rows after it.
     pub(super) fn saved(&self, layer: usize, tokens: usize, tail: usize) -> Saved {
-        let saved = self.saved[layer.saturating_sub(self.layer_inputs.len())];
+        let (saved, _) = self.saved[layer.saturating_sub(self.layer_inputs.len())];
         Saved {
             attention_norm: saved.attention_norm.first_rows(tokens),
             qkv: saved.qkv.first_rows(tokens),
             raw_qk: saved.raw_qk.map(|raw| raw.first_rows(tokens)),
             statistics: saved.statistics.first_rows(tokens),
             attended: saved.attended.first_rows(tokens),
+            raw_output: saved.raw_output.map(|raw| raw.first_rows(tail)),
             mlp_norm: saved.mlp_norm.first_rows(tail),
-            gate_up: saved.gate_up.first_rows(tail),
-            hidden: saved.hidden.first_rows(tail),
         }
+    }
+
+    pub(super) fn saved_mlp(&self, layer: usize, rows: usize) -> SavedMlp {
+        let (_, saved) = self.saved[layer.saturating_sub(self.layer_inputs.len())];
+        SavedMlp {
+            gate_up: saved.gate_up.first_rows(rows),
+            hidden: saved.hidden.first_rows(rows),
+            raw_output: saved.raw_output.map(|raw| raw.first_rows(rows)),
+        }
+    }
+
+    /// The most rows in a chunk of the MLP.
+    pub(super) fn mlp_rows(&self) -> usize {
+        self.d_hidden.rows
     }
 
     /// Where a layer's input is stored, if the layer is recomputed.
     pub(super) fn layer_input(&self, layer: usize, tokens: usize) -> Option<Matrix> {
         self.layer_inputs.get(layer).map(|input| input.first_rows(tokens))
-    }
-
-    pub(super) fn upload(&self, backend: &mut dyn Backend, pass: &Pass) -> Result<Inputs> {
-        let mut values: Vec<u32> = Vec::new();
-        let [tokens, predictors, starts, targets] =
-            [&pass.tokens, &pass.predictors, &pass.target_starts, &pass.targets].map(|list| {
-                values.extend(list);
-                self.indices.slice_rows(values.len() - list.len()..values.len())
-            });
-        backend.write(self.indices.first_rows(values.len()), bytemuck::cast_slice(&values))?;
-        Ok(Inputs { tokens, predictors, targets: Targets { starts, tokens: targets } })
     }
 }

@@ -1,29 +1,57 @@
 //! One decoder, described by data. An architecture is a small file that maps `config.json` onto the description.
 
 mod config;
+mod gemma3;
+mod gpt2;
 mod llama;
+mod mistral;
+mod mpt;
+mod names;
+mod phi;
 mod phi3;
-mod qwen3;
+mod quantized;
+mod qwen;
 mod rope;
+mod settings;
 mod weights;
 
 use std::ops::{Index, IndexMut};
 use std::path::Path;
 
-use luthier_kernels::DType;
+use luthier_kernels::{AttentionShape, DType, Nonlinearity};
 use luthier_spec::Finding;
 use serde_json::{Value, json};
 
+pub use names::Names;
+pub use quantized::Ready4Bit;
 pub use rope::Rotary;
-pub use weights::{ModelFiles, TensorSource};
+pub use weights::{Listed, ModelFiles, TensorSource};
 
 use config::Config;
+
+type Describe = fn(Config) -> Result<Architecture, Finding>;
+
+/// By `model_type`.
+const ARCHITECTURES: [(&str, Describe); 11] = [
+    ("gemma3", gemma3::describe_multimodal),
+    ("gemma3_text", gemma3::describe),
+    ("gpt2", gpt2::describe),
+    ("gpt_bigcode", gpt2::describe_bigcode),
+    ("llama", llama::describe),
+    ("mistral", mistral::describe),
+    ("mpt", mpt::describe),
+    ("phi", phi::describe),
+    ("phi3", phi3::describe),
+    ("qwen2", qwen::describe_2),
+    ("qwen3", qwen::describe_3),
+];
 
 /// The four products of a layer, in the order that they run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Projection {
     Qkv,
     Out,
+    /// Without the gate, in a plain MLP.
     GateUp,
     Down,
 }
@@ -69,19 +97,25 @@ impl Module {
     pub fn name(&self) -> &'static str {
         self.path.rsplit('.').next().unwrap_or(self.path)
     }
-
-    pub fn path_in(&self, layer: usize) -> String {
-        layer_path(layer, self.path)
-    }
 }
 
-pub fn layer_path(layer: usize, path: &str) -> String {
-    format!("model.layers.{layer}.{path}")
+/// The kind of all of a model's norms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Norms {
+    Rms,
+    /// The files hold each weight less one.
+    RmsFromZero,
+    Layer {
+        bias: bool,
+    },
 }
 
-/// A pre-norm decoder with RMS norms, rotary positions and a SwiGLU MLP.
+/// A pre-norm decoder.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Architecture {
+    /// The config's `model_type`.
+    pub kind: String,
+    pub names: Names,
     pub vocabulary: usize,
     pub context: usize,
     pub width: usize,
@@ -89,46 +123,63 @@ pub struct Architecture {
     pub query_heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
+    pub norm: Norms,
     pub norm_epsilon: f32,
-    /// Whether queries and keys are normalized by head.
-    pub head_norm: bool,
+    pub activation: Nonlinearity,
+    pub embedding_scale: f32,
     pub tied_head: bool,
+    pub head_bias: bool,
     /// The type of the weights, if the config is right about it.
     pub stored: DType,
+    /// Whether the files hold the layers' weights as `[inputs, outputs]`.
+    pub transposed: bool,
+    pub ready_4bit: Option<Ready4Bit>,
+    /// Whether the published models have activations beyond f16's range.
+    pub overflows_f16: bool,
     pub rotary: Rotary,
+    /// For the layers that have a window, if theirs is another.
+    pub window_rotary: Option<Rotary>,
+    /// ALiBi's, for each head.
+    pub slopes: Option<Vec<f32>>,
     /// Each layer's attention window, and so the number of layers.
     pub windows: Vec<Option<u32>>,
+    pub attention_scales: Vec<f32>,
     pub modules: PerProjection<Vec<Module>>,
 }
 
 impl Architecture {
     pub fn read(model_dir: &Path) -> Result<Self, Finding> {
-        Self::describe(&Config::read(model_dir)?)
+        Self::describe(Config::read(model_dir)?)
     }
 
     pub fn from_json(config: Value) -> Result<Self, Finding> {
-        Self::describe(&Config::new(config))
+        Self::describe(Config::new(config))
     }
 
-    fn describe(config: &Config) -> Result<Self, Finding> {
-        let architecture = match config.required::<String>("model_type")?.as_str() {
-            "llama" => llama::describe(config),
-            "phi3" => phi3::describe(config),
-            "qwen3" => qwen3::describe(config),
-            other => Err(config::unsupported(format!("the architecture `{other}`"), "llama, phi3 or qwen3")),
-        }?;
+    fn describe(config: Config) -> Result<Self, Finding> {
+        let kind: String = config.required("model_type")?;
+        let Some((_, describe)) = ARCHITECTURES.into_iter().find(|(name, _)| *name == kind) else {
+            let known = format!("one of these: {}", ARCHITECTURES.map(|(name, _)| name).join(", "));
+            return Err(config::unsupported(format!("the architecture `{kind}`"), &known));
+        };
+        let architecture = describe(config)?;
         architecture.check_sizes()?;
         Ok(architecture)
     }
 
+    fn with_window(self, window: Option<u32>, sliding: &[bool]) -> Self {
+        Self { windows: sliding.iter().map(|&sliding| window.filter(|_| sliding)).collect(), ..self }
+    }
+
+    /// One module for each projection.
+    fn fused_modules(&self, paths: [&'static str; 4], gate_up: usize, bias: bool) -> PerProjection<Vec<Module>> {
+        let outputs = [self.query_width() + 2 * self.kv_width(), self.width, gate_up, self.width];
+        PerProjection(std::array::from_fn(|index| vec![Module { path: paths[index], outputs: outputs[index], bias }]))
+    }
+
     /// The kernels move eight features at a time.
     fn check_sizes(&self) -> Result<(), Finding> {
-        let sizes = [
-            ("hidden_size", self.width),
-            ("intermediate_size", self.mlp_width),
-            ("head_dim", self.head_size),
-            ("rotary dimension", self.rotary.features()),
-        ];
+        let sizes = [("hidden_size", self.width), ("intermediate_size", self.mlp_width), ("head_dim", self.head_size)];
         if let Some((name, size)) = sizes.into_iter().find(|&(_, size)| size == 0 || size % 8 != 0) {
             return Err(config::unsupported(format!("a {name} of {size}"), "a multiple of 8"));
         }
@@ -143,7 +194,12 @@ impl Architecture {
 
     /// The settings that the weights' own shapes do not give away. Checkpoints store this, so its form is fixed.
     pub fn identity(&self) -> Value {
-        json!([self.query_heads, self.kv_heads, self.norm_epsilon, self.windows, self.rotary.identity()])
+        let basic = json!([self.query_heads, self.kv_heads, self.norm_epsilon, self.windows, self.rotary.identity()]);
+        if ["llama", "phi3", "qwen3"].contains(&self.kind.as_str()) && self.activation == Nonlinearity::Silu {
+            return basic;
+        }
+        let window_rotary = self.window_rotary.as_ref().map(Rotary::identity);
+        json!([basic, self.kind, self.activation as u8, self.attention_scales, window_rotary])
     }
 
     pub fn layers(&self) -> usize {
@@ -156,6 +212,21 @@ impl Architecture {
 
     pub fn kv_width(&self) -> usize {
         self.kv_heads * self.head_size
+    }
+
+    pub fn is_parallel(&self) -> bool {
+        self.names.mlp_norm.is_none()
+    }
+
+    pub fn attention(&self, layer: usize) -> AttentionShape {
+        let Self { query_heads, kv_heads, head_size, .. } = *self;
+        AttentionShape {
+            query_heads,
+            kv_heads,
+            head_size,
+            scale: self.attention_scales[layer],
+            window: self.windows[layer],
+        }
     }
 
     pub fn inputs(&self, projection: Projection) -> usize {

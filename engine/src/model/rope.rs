@@ -5,40 +5,54 @@ use std::f32::consts::TAU;
 use luthier_spec::Finding;
 use serde_json::{Value, json};
 
+use super::Architecture;
 use super::config::{Config, invalid, unsupported};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rotary {
+    /// The base of the frequencies, before any scaling.
+    pub theta: f32,
     /// Radians per position, for each pair of features.
-    frequencies: Vec<f32>,
+    pub frequencies: Vec<f32>,
     /// Multiplies cosines and sines.
-    gain: f32,
+    pub gain: f32,
     /// longrope: rows of more than this many tokens turn at these frequencies instead, from their first token.
-    long_rows: Option<(usize, Vec<f32>)>,
+    pub long_rows: Option<(usize, Vec<f32>)>,
 }
 
 impl Rotary {
-    pub(super) fn describe(config: &Config, head_size: usize, context: usize) -> Result<Self, Finding> {
-        // transformers 5 keeps everything in `rope_parameters`; earlier versions, at the top and in `rope_scaling`.
-        let nested = config.optional("rope_scaling")?.or(config.optional("rope_parameters")?);
-        let rope = Config::new(nested.unwrap_or(json!({})));
+    /// Nothing turns.
+    pub const NONE: Self = Self { theta: 0.0, frequencies: Vec::new(), gain: 1.0, long_rows: None };
+
+    pub(super) fn describe(config: &Config, model: &Architecture) -> Result<Self, Finding> {
+        let Architecture { head_size, context, .. } = *model;
+        // transformers 5 keeps everything in `rope_parameters`, by type of layer where they differ; earlier versions,
+        // at the top and in `rope_scaling`.
+        let by_type = config.section("rope_parameters")?.optional("full_attention")?;
+        let parameters = by_type.or(config.optional("rope_parameters")?).unwrap_or(json!({}));
+        let rope = config.section("rope_scaling")?.with_defaults(parameters);
         let either = |name| Ok::<_, Finding>(rope.optional::<f32>(name)?.or(config.optional(name)?));
         let theta = either("rope_theta")?.unwrap_or(10_000.0);
         let fraction = either("partial_rotary_factor")?.unwrap_or(1.0);
-        let is_phi3 = config.required::<String>("model_type")? == "phi3";
-        if fraction != 1.0 && !(is_phi3 && fraction < 1.0) {
+        let is_phi3 = model.kind == "phi3";
+        if fraction != 1.0 && !((is_phi3 || model.kind == "phi") && 0.0 < fraction && fraction < 1.0) {
             return Err(unsupported(format!("a partial_rotary_factor of {fraction}"), "1"));
         }
         let features = (head_size as f32 * fraction) as usize;
+        if features == 0 || !features.is_multiple_of(8) {
+            return Err(unsupported(format!("a rotary dimension of {features}"), "a multiple of 8"));
+        }
         // In f32 and in transformers' order of operations: an error here grows with the position.
         let periods: Vec<f32> = (0..features / 2).map(|pair| theta.powf(2.0 * pair as f32 / features as f32)).collect();
         let plain = periods.iter().map(|period| 1.0 / period);
         let name = "original_max_position_embeddings";
         let trained_context = config.optional_size(name)?.or(rope.optional_size(name)?).unwrap_or(context);
-        let scaled = |frequencies| Self { frequencies, gain: 1.0, long_rows: None };
+        let scaled = |frequencies| Self { theta, frequencies, gain: 1.0, long_rows: None };
 
-        let kind = rope.optional::<String>("rope_type")?.or(rope.optional("type")?);
-        match (kind.as_deref().unwrap_or("default"), is_phi3) {
+        let kind_in =
+            |rope: &Config| Ok::<_, Finding>(rope.optional::<String>("rope_type")?.or(rope.optional("type")?));
+        let kind = kind_in(&config.section("rope_scaling")?)?.or(kind_in(&rope)?);
+        let rotary = match (kind.as_deref().unwrap_or("default"), is_phi3) {
             ("default", _) => Ok(scaled(plain.collect())),
             ("linear", _) => {
                 let factor: f32 = rope.required("factor")?;
@@ -55,12 +69,46 @@ impl Rotary {
                 Ok(scaled(plain.map(stretch).collect()))
             }
             // Early Phi-3 releases used the other two names for longrope.
-            ("longrope", _) | ("su" | "yarn", true) => Self::longrope(&rope, &periods, trained_context, context),
-            (other, _) => Err(unsupported(format!("the RoPE scaling `{other}`"), "none, linear, llama3 or longrope")),
+            ("longrope", _) | ("su" | "yarn", true) => Self::longrope(&rope, &periods, theta, trained_context, context),
+            ("yarn", false) => Self::yarn(&rope, &periods, theta, trained_context, context),
+            (other, _) => {
+                Err(unsupported(format!("the RoPE scaling `{other}`"), "none, linear, llama3, yarn or longrope"))
+            }
+        }?;
+        let mut numbers = rotary.frequencies.iter().chain(rotary.long_rows.iter().flat_map(|(_, long)| long));
+        if !rotary.gain.is_finite() || !numbers.all(|frequency| frequency.is_finite() && *frequency > 0.0) {
+            return Err(invalid("rope_theta and the RoPE scaling's factors must be positive"));
         }
+        Ok(rotary)
     }
 
-    fn longrope(rope: &Config, periods: &[f32], trained_context: usize, context: usize) -> Result<Self, Finding> {
+    /// Pairs that turned many times within the trained context keep their frequency, and those that turned less than
+    /// once are slowed by the whole factor.
+    fn yarn(rope: &Config, periods: &[f32], theta: f32, trained: usize, context: usize) -> Result<Self, Finding> {
+        let factor = rope.optional::<f64>("factor")?.unwrap_or(context as f64 / trained as f64);
+        let nonzero = |name| Ok::<_, Finding>(rope.optional::<f64>(name)?.filter(|&value| value != 0.0));
+        let magnitude = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+        let weights = nonzero("mscale")?.zip(nonzero("mscale_all_dim")?);
+        let derived_gain = weights.map_or(magnitude(1.0), |(own, all)| magnitude(own) / magnitude(all));
+
+        let pairs = periods.len() as f64;
+        let pair_with = |turns: f64| pairs * (trained as f64 / (turns * f64::from(TAU))).ln() / f64::from(theta).ln();
+        let mut low = pair_with(nonzero("beta_fast")?.unwrap_or(32.0));
+        let mut high = pair_with(nonzero("beta_slow")?.unwrap_or(1.0));
+        if rope.optional("truncate")?.unwrap_or(true) {
+            (low, high) = (low.floor(), high.ceil());
+        }
+        let (low, high) = (low.max(0.0) as f32, high.min(2.0 * pairs - 1.0) as f32);
+        let span = if low == high { 1e-3 } else { high - low };
+        let frequencies = periods.iter().enumerate().map(|(pair, period)| {
+            let kept = 1.0 - ((pair as f32 - low) / span).clamp(0.0, 1.0);
+            1.0 / (factor as f32 * period) * (1.0 - kept) + 1.0 / period * kept
+        });
+        let gain = rope.optional("attention_factor")?.unwrap_or(derived_gain as f32);
+        Ok(Self { theta, frequencies: frequencies.collect(), gain, long_rows: None })
+    }
+
+    fn longrope(rope: &Config, periods: &[f32], theta: f32, trained: usize, context: usize) -> Result<Self, Finding> {
         let frequencies = |name: &str| {
             let factors: Vec<f32> = rope.required(name)?;
             if factors.len() != periods.len() {
@@ -68,12 +116,13 @@ impl Rotary {
             }
             Ok(factors.iter().zip(periods).map(|(factor, period)| 1.0 / (factor * period)).collect())
         };
-        let extension = rope.optional::<f64>("factor")?.unwrap_or(context as f64 / trained_context as f64);
-        let derived_gain = (1.0 + extension.max(1.0).ln() / (trained_context as f64).ln()).sqrt() as f32;
+        let extension = rope.optional::<f64>("factor")?.unwrap_or(context as f64 / trained as f64);
+        let derived_gain = (1.0 + extension.max(1.0).ln() / (trained as f64).ln()).sqrt() as f32;
         Ok(Self {
+            theta,
             frequencies: frequencies("short_factor")?,
             gain: rope.optional("attention_factor")?.unwrap_or(derived_gain),
-            long_rows: Some((trained_context, frequencies("long_factor")?)),
+            long_rows: Some((trained, frequencies("long_factor")?)),
         })
     }
 
@@ -94,6 +143,10 @@ impl Rotary {
         usize::from(self.long_rows.as_ref().is_some_and(|(threshold, _)| row_tokens > *threshold))
     }
 
+    pub fn table_count(&self) -> usize {
+        usize::from(self.features() > 0) + usize::from(self.long_rows.is_some())
+    }
+
     /// Each is `[positions, features]`: cosines, then sines.
     pub fn tables(&self, positions: usize) -> Vec<Vec<f32>> {
         let table = |frequencies: &Vec<f32>| {
@@ -105,6 +158,7 @@ impl Rotary {
             }
             table
         };
-        std::iter::once(&self.frequencies).chain(self.long_rows.iter().map(|(_, long)| long)).map(table).collect()
+        let all = std::iter::once(&self.frequencies).chain(self.long_rows.iter().map(|(_, long)| long));
+        all.take(self.table_count()).map(table).collect()
     }
 }

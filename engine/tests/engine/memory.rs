@@ -1,10 +1,12 @@
 //! The memory plan gives up speed step by step, and never the result.
 
 use luthier_emulator::Emulator;
-use luthier_engine::{Error, Job, Plan, TrainOptions};
+use luthier_engine::{Error, Job, Plan, TrainOptions, preflight};
 use luthier_kernels::{Backend, Place, Precision};
+use luthier_spec::Quantization;
+use luthier_spec::device::{DeviceClass, DeviceProfile};
 
-use crate::support::{Recording, copy_of, cpu, job, job_in};
+use crate::support::{Recording, copy_of, cpu, fixture, job, job_in};
 
 fn plan(run: &Recording) -> Plan {
     serde_json::from_value(run.state()["progress"]["plan"].clone()).unwrap()
@@ -42,7 +44,7 @@ fn recomputation_changes_no_bit() {
     recomputed.dedup();
     assert_eq!(recomputed, [0, 1, 2]);
     assert!(runs.iter().all(|run| run.adapter() == runs[0].adapter() && !plan(run).offload));
-    assert!(matches!(error, Error::Refused(_)) && error.to_string().contains("max_seq_len"), "{error}");
+    assert!(matches!(error, Error::Refused(_)) && error.to_string().contains("It fits with"), "{error}");
 }
 
 #[test]
@@ -50,9 +52,23 @@ fn a_card_offloads_last_and_stays_within_each_plan() {
     // The card has no more memory than the limit, so a plan that promised too little would be replaced.
     let card = |limit: Option<usize>| Emulator::new(80).memory_bytes(limit.unwrap_or(1 << 30)).backend(Precision::Bf16);
     let (runs, _) = squeeze(card);
-    let (last, others) = runs.split_last().unwrap();
-    assert!(plan(last).offload && !others.iter().any(|run| plan(run).offload));
+    let offloading = Vec::from_iter(runs.iter().map(plan).filter(|plan| plan.offload));
+    assert!(plan(runs.last().unwrap()).offload && offloading.iter().all(|plan| plan.recomputed_layers == 2));
     assert!(runs.iter().all(|run| run.adapter() == runs[0].adapter() && run.notices.is_empty()));
+}
+
+#[test]
+fn an_embedding_on_the_host_changes_no_bit() {
+    // Its f32 weights are rounded on the host as the card would round them.
+    let mut job = job("mistral-4bit");
+    (job.spec.hyperparameters.batch_size, job.spec.hyperparameters.max_steps) = (1, Some(1));
+    let run = |memory_limit| {
+        let options = TrainOptions { memory_limit, ..TrainOptions::default() };
+        Recording::of(&job, Emulator::new(80).backend(Precision::Bf16), &options)
+    };
+    let roomy = run(None);
+    let tight = run(Some(planned_bytes(&roomy) - 1));
+    assert!(!plan(&roomy).host_embedding && plan(&tight).host_embedding && tight.adapter() == roomy.adapter());
 }
 
 #[test]
@@ -97,4 +113,59 @@ fn the_step_after_an_evaluation_that_ran_out_of_memory_fits_the_smaller_plan() {
     assert_eq!(run.notices[0].code, "replanned");
     assert!(plan(&run).tokens_per_pass < 57);
     assert!((run.metrics[0].valid_loss.unwrap() - run.metrics[1].train_loss).abs() < 1e-5);
+}
+
+fn card(class: DeviceClass, gib: u64) -> DeviceProfile {
+    DeviceProfile { device: "cuda:0".into(), name: "the card".into(), class, memory_bytes: gib << 30, flops: 50e12 }
+}
+
+/// One row of this many tokens, for a published model's config.
+fn full_size_job(model: &str, tokens: u32) -> (tempfile::TempDir, Job) {
+    let copy = copy_of("llama");
+    std::fs::copy(fixture("full-size").join(format!("{model}.json")), copy.path().join("config.json")).unwrap();
+    let row = serde_json::json!({"input_ids": Vec::from_iter((0..tokens).map(|at| 3 + at % 200))});
+    std::fs::write(copy.path().join("rows.jsonl"), row.to_string()).unwrap();
+    let mut job = Job { init_adapter: None, ..job_in(copy.path()) };
+    job.spec.data.overlong = Some(luthier_spec::Overlong::Truncate);
+    (copy, job)
+}
+
+#[test]
+fn the_estimate_is_the_plan_that_training_takes() {
+    let profile = DeviceProfile { device: "cpu".into(), ..card(DeviceClass::CpuBf16, 4) };
+    let estimate = preflight(job("phi")).unwrap().estimate(&profile).unwrap();
+    let planned = planned_bytes(&Recording::of(&job("phi"), cpu(Precision::Bf16), &TrainOptions::default()));
+    assert_eq!(estimate.memory_bytes, planned as u64);
+
+    let least = preflight(short_job()).unwrap().needs().0[&DeviceClass::CpuBf16];
+    let (runs, _) = squeeze(|_| cpu(Precision::Bf16));
+    assert_eq!(least, planned_bytes(runs.last().unwrap()) as u64);
+}
+
+#[test]
+fn a_job_needs_only_devices_that_have_its_precision() {
+    let mut job = job("gemma3");
+    let on_turing = preflight(job.clone()).unwrap().estimate(&card(DeviceClass::Sm75, 16)).unwrap();
+    assert_eq!(on_turing.precision, luthier_spec::Precision::F32);
+    job.spec.precision = luthier_spec::Precision::Fp8;
+    let prepared = preflight(job).unwrap();
+    assert_eq!(Vec::from_iter(prepared.needs().0.into_keys()), [DeviceClass::Sm89]);
+    assert_eq!(prepared.estimate(&card(DeviceClass::Sm80, 80)).unwrap_err().code, "unsupported_precision");
+}
+
+#[test]
+fn the_change_that_a_refusal_names_makes_the_job_fit() {
+    let (_folder, mut job) = full_size_job("llama-3.1-8b", 32_768);
+    let card = card(DeviceClass::Sm80, 8);
+    let prepared = preflight(job.clone()).unwrap();
+    assert!(!prepared.needs().met_by(&card));
+    let remedy = prepared.estimate(&card).unwrap_err().remedy;
+    assert_eq!(remedy, "It fits with `quantization: nf4` and `hyperparameters: {max_seq_len: 8192}`.");
+
+    job.spec.quantization = Quantization::Nf4;
+    for (length, fits) in [(8192, true), (16_384, false)] {
+        job.spec.hyperparameters.max_seq_len = Some(length);
+        let prepared = preflight(job.clone()).unwrap();
+        assert_eq!((prepared.needs().met_by(&card), prepared.estimate(&card).is_ok()), (fits, fits));
+    }
 }

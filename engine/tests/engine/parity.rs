@@ -1,21 +1,25 @@
 //! Three steps against transformers and PEFT. `bench/reference.py` makes the expected values.
 
 use luthier_emulator::backend as emulated;
-use luthier_engine::TrainOptions;
+use luthier_engine::{Job, Plan, TrainOptions};
 use luthier_kernels::{Backend, Precision};
 use luthier_spec::Quantization;
+use serde_json::json;
 
-use crate::support::{Recording, Tensors, cpu, fixture, job, tensors};
+use crate::support::{Recording, Tensors, copy_of, cpu, edit_json, fixture, job, job_in, tensors};
 
-const MODELS: [&str; 3] = ["llama", "phi3", "qwen3"];
+const MODELS: [&str; 10] =
+    ["llama", "mistral", "phi3", "phi", "mpt", "gpt_bigcode", "gpt2", "qwen2", "qwen3", "gemma3"];
+/// The longest of the rows, which no pass can split.
+const LONGEST_ROW: usize = 139;
 
-fn difference(from: &Tensors, less: &Tensors, weight: f32) -> Tensors {
+pub fn difference(from: &Tensors, less: &Tensors, weight: f32) -> Tensors {
     let subtract = |name, values: &[f32]| values.iter().zip(&less[name]).map(|(a, b)| a - weight * b).collect();
     from.iter().map(|(name, values)| (name.clone(), subtract(name, values))).collect()
 }
 
 /// Each tensor by relative L2, after multiplying `found` by `scale`.
-fn assert_close(what: &str, found: &Tensors, scale: f64, expected: &Tensors, limit: f64) {
+pub fn assert_close(what: &str, found: &Tensors, scale: f64, expected: &Tensors, limit: f64) {
     assert!(found.keys().eq(expected.keys()), "{what}: other tensors");
     for (name, expected) in expected {
         assert_eq!(found[name].len(), expected.len());
@@ -26,22 +30,22 @@ fn assert_close(what: &str, found: &Tensors, scale: f64, expected: &Tensors, lim
     }
 }
 
-fn assert_matches_peft(model: &str, backend: impl Backend + 'static, options: &TrainOptions) -> Recording {
-    assert_matches(model, Quantization::None, backend, options)
+fn assert_matches_peft(model: &str, backend: impl Backend + 'static) {
+    assert_matches(model, "none", &job(model), backend, &TrainOptions::default());
 }
 
+/// `variant` names the file of expected values.
 fn assert_matches(
     model: &str,
-    quantization: Quantization,
+    variant: &str,
+    job: &Job,
     backend: impl Backend + 'static,
     options: &TrainOptions,
 ) -> Recording {
     let exact = backend.precision() == Precision::F32;
     let (loss_limit, gradient_limit) = if exact { (1e-4, 1e-4) } else { (5e-3, 5e-2) };
-    let mut job = job(model);
-    job.spec.quantization = quantization;
-    let run = Recording::of(&job, backend, options);
-    let expected = |prefix: &str| tensors(&fixture(model).join(format!("expected/{quantization}.safetensors")), prefix);
+    let run = Recording::of(job, backend, options);
+    let expected = |prefix: &str| tensors(&fixture(model).join(format!("expected/{variant}.safetensors")), prefix);
     let (losses, norms) = (&expected("losses")[""], &expected("grad_norms")[""]);
     assert_eq!(run.metrics.len(), losses.len());
 
@@ -66,52 +70,79 @@ fn assert_matches(
     run
 }
 
+/// Under every plan for the CPU, down to the smallest, which has the MLP in chunks.
+fn assert_matches_under_every_plan(model: &str, variant: &str, job: &Job) {
+    let mut options = TrainOptions::default();
+    loop {
+        let run = assert_matches(model, variant, job, cpu(Precision::F32), &options);
+        let plan: Plan = serde_json::from_value(run.state()["progress"]["plan"].clone()).unwrap();
+        if plan.mlp_rows.is_some() {
+            assert!(plan.tokens_per_pass == LONGEST_ROW && plan.recomputed_layers > 0, "{plan:?}");
+            break;
+        }
+        options.memory_limit = Some(run.start.unwrap().planned_bytes as usize - 1);
+    }
+}
+
 #[test]
 fn cpu_f32() {
     for model in MODELS {
-        assert_matches_peft(model, cpu(Precision::F32), &TrainOptions::default());
+        assert_matches_peft(model, cpu(Precision::F32));
     }
 }
 
 #[test]
 fn cpu_bf16() {
     for model in MODELS {
-        assert_matches_peft(model, cpu(Precision::Bf16), &TrainOptions::default());
+        assert_matches_peft(model, cpu(Precision::Bf16));
     }
-}
-
-#[test]
-fn a_step_split_into_passes_gives_the_same_gradient() {
-    let mut options = TrainOptions::default();
-    // Down to passes that hold only the longest row.
-    loop {
-        let start = assert_matches_peft("llama", cpu(Precision::F32), &options).start.unwrap();
-        if start.tokens_per_pass == 139 {
-            break;
-        }
-        options.memory_limit = Some(start.planned_bytes as usize - 1);
-    }
-}
-
-#[test]
-fn nf4_has_the_values_of_bitsandbytes() {
-    assert_matches("phi3", Quantization::Nf4, cpu(Precision::F32), &TrainOptions::default());
-    assert_matches("phi3", Quantization::Nf4, emulated(80, Precision::Bf16), &TrainOptions::default());
 }
 
 #[test]
 fn emulated_sm_80_bf16() {
     for model in MODELS {
-        assert_matches_peft(model, emulated(80, Precision::Bf16), &TrainOptions::default());
+        assert_matches_peft(model, emulated(80, Precision::Bf16));
     }
 }
 
 #[test]
 fn emulated_sm_75_f16() {
-    assert_matches_peft("phi3", emulated(75, Precision::F16), &TrainOptions::default());
+    assert_matches_peft("phi3", emulated(75, Precision::F16));
 }
 
 #[test]
 fn emulated_sm_75_f32() {
-    assert_matches_peft("llama", emulated(75, Precision::F32), &TrainOptions::default());
+    assert_matches_peft("gemma3", emulated(75, Precision::F32));
+}
+
+#[test]
+fn smaller_passes_recomputation_and_chunks_give_the_same_gradient() {
+    // The three kinds of block: plain, parallel, and with norms of its outputs.
+    for model in ["llama", "phi", "gemma3"] {
+        assert_matches_under_every_plan(model, "none", &job(model));
+    }
+}
+
+#[test]
+fn quantized_weights_have_the_values_of_bitsandbytes() {
+    use Quantization::{Int8, Nf4};
+    // The last two were saved by bitsandbytes: with quantized scales and some modules skipped, and with plain scales.
+    let unasked = Quantization::None;
+    let cases =
+        [("phi3", Nf4), ("gpt2", Nf4), ("gpt_bigcode", Int8), ("mistral-4bit", unasked), ("gpt2-4bit", unasked)];
+    for (model, quantization) in cases {
+        let (mut job, variant) = (job(model), quantization.to_string());
+        job.spec.quantization = quantization;
+        assert_matches(model, &variant, &job, cpu(Precision::F32), &TrainOptions::default());
+        assert_matches(model, &variant, &job, emulated(80, Precision::Bf16), &TrainOptions::default());
+    }
+}
+
+#[test]
+fn dropout_gives_what_peft_gives_with_the_same_masks() {
+    let copy = copy_of("phi");
+    edit_json(&copy.path().join("start/adapter_config.json"), |config| config["lora_dropout"] = json!(0.25));
+    let job = job_in(copy.path());
+    assert_matches_under_every_plan("phi", "dropout", &job);
+    assert_matches("phi", "dropout", &job, emulated(80, Precision::Bf16), &TrainOptions::default());
 }
