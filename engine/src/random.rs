@@ -13,6 +13,11 @@ impl Random {
         xxh3_64_with_seed(&counter.to_le_bytes(), self.0)
     }
 
+    /// Uniform in `(0, 1]`.
+    pub fn fraction(&self, counter: u64) -> f64 {
+        ((self.at(counter) >> 11) + 1) as f64 / (1_u64 << 53) as f64
+    }
+
     /// Uniform in `[-1, 1)`.
     pub fn symmetric(&self, counter: u64) -> f32 {
         (self.at(counter) >> 40) as f32 / (1 << 23) as f32 - 1.0

@@ -1,28 +1,26 @@
 //! A model, its adapter and the optimizer on one device.
 
-use luthier_kernels::{AdamW, Backend, DType, Matrix, Place};
+use bytemuck::Pod;
+use luthier_kernels::{AdamW, Backend, DType, Matrix, MomentFormat, Place};
 use luthier_spec::Hyperparameters;
 
 use crate::Result;
 use crate::adapter::AdapterLayout;
-use crate::decoder::{Bounds, Decoder, Frozen, Gradient, Halt, Workspace};
+use crate::decoder::{Bounds, Cache, Decoder, Dropout, Frozen, Gradient, Halt, Workspace};
 use crate::model::{Architecture, TensorSource};
+pub use crate::optimizer::Learned;
+use crate::optimizer::Moments;
 use crate::pass::Pass;
 use crate::plan::{Demand, Plan};
+use crate::scores::{Score, Scores};
 
-/// All that training changes. Each vector is in the adapter's layout.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Learned {
-    pub parameters: Vec<f32>,
-    pub first_moment: Vec<f32>,
-    pub second_moment: Vec<f32>,
-}
+type Queued<T = ()> = std::result::Result<T, Halt>;
 
-impl Learned {
-    pub fn start(parameters: Vec<f32>) -> Self {
-        let zeros = || vec![0.0; parameters.len()];
-        Self { first_moment: zeros(), second_moment: zeros(), parameters }
-    }
+/// Asks for the gradient of the targets' mean loss.
+#[derive(Clone, Copy)]
+pub struct Backward {
+    pub loss_scale: f32,
+    pub dropout: Option<Dropout>,
 }
 
 /// One optimizer step's settings.
@@ -34,26 +32,19 @@ pub struct Update<'a> {
     pub loss_scale: f32,
 }
 
-/// Sums over targets.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Scores {
-    pub targets: usize,
-    pub loss: f64,
-    pub correct: f64,
-    /// Of the last update.
-    pub grad_norm: f64,
-}
-
 pub struct Trainer<'a> {
     pub backend: Box<dyn Backend>,
     model: &'a Architecture,
     bounds: Bounds<'a>,
     frozen: Frozen,
     workspace: Option<Workspace>,
+    /// For sample answers.
+    cache: Option<Cache>,
     parameters: Matrix,
+    /// Zero between steps.
     gradients: Matrix,
-    first_moment: Matrix,
-    second_moment: Matrix,
+    moment_format: MomentFormat,
+    moments: [Matrix; 2],
 }
 
 impl<'a> Trainer<'a> {
@@ -66,17 +57,21 @@ impl<'a> Trainer<'a> {
         demand: Demand,
         learned: Learned,
     ) -> Result<Self> {
-        let frozen = Frozen::load(backend.as_mut(), model, adapter, weights, demand.longest_row)?;
-        let mut vector = || {
-            let buffer = backend.allocate(size_of::<f32>() * adapter.parameters(), Place::Device)?;
-            Result::Ok(Matrix::dense(buffer, 0, DType::F32, 1, adapter.parameters()))
-        };
-        let (parameters, gradients, first_moment, second_moment) = (vector()?, vector()?, vector()?, vector()?);
+        let frozen = Frozen::load(backend.as_mut(), model, adapter, weights, demand.positions())?;
+        let (count, moment_format) = (adapter.parameters(), learned.moments.format);
+        let parameters = allocate_vector(backend.as_mut(), count)?;
+        let gradients = allocate_vector(backend.as_mut(), count)?;
         backend.write(parameters, bytemuck::cast_slice(&learned.parameters))?;
-        backend.write(first_moment, bytemuck::cast_slice(&learned.first_moment))?;
-        backend.write(second_moment, bytemuck::cast_slice(&learned.second_moment))?;
-        let bounds = Bounds::new(backend.as_ref(), model, &adapter.layers[0], demand.step_tokens);
-        Ok(Self { backend, model, bounds, frozen, workspace: None, parameters, gradients, first_moment, second_moment })
+        let [first, second] = learned.moments.words.map(|words| {
+            let moment = moment_format.matrix(backend.allocate(moment_format.bytes(count), Place::Device)?, 0, count);
+            backend.write(moment, bytemuck::cast_slice(&words)).map(|()| moment)
+        });
+        let moments = [first?, second?];
+        let cache = (demand.cache_tokens > 0).then(|| Cache::allocate(backend.as_mut(), model, demand.cache_tokens));
+        let cache = cache.transpose()?;
+        let bounds = Bounds::new(backend.sizes(), model, &adapter.layers[0], demand.step_tokens);
+        let workspace = None;
+        Ok(Self { backend, model, bounds, frozen, workspace, cache, parameters, gradients, moment_format, moments })
     }
 
     pub fn weights_fingerprint(&self) -> u128 {
@@ -89,6 +84,10 @@ impl<'a> Trainer<'a> {
             workspace.free(self.backend.as_mut())?;
         }
         self.workspace = Some(Workspace::allocate(self.backend.as_mut(), self.bounds, plan)?);
+        self.use_own_adapter()
+    }
+
+    fn use_own_adapter(&mut self) -> luthier_kernels::Result<()> {
         self.backend.zero(self.gradients)?;
         self.backend.set_adapter(self.parameters)
     }
@@ -97,34 +96,84 @@ impl<'a> Trainer<'a> {
         self.workspace.as_ref().expect("a plan is set").results
     }
 
-    /// Queues forward over `passes`; with a loss scale, also backward from their mean loss.
-    pub fn run(
+    fn decoder(&mut self, dropout: Option<Dropout>) -> (Decoder<'_>, &mut dyn Backend, Option<&mut Cache>) {
+        let workspace = self.workspace.as_ref().expect("a plan is set");
+        let decoder = Decoder { model: self.model, frozen: &self.frozen, workspace, dropout };
+        (decoder, self.backend.as_mut(), self.cache.as_mut())
+    }
+
+    /// Each pass with the rows of the results that take its scores.
+    fn slots<'p>(&self, passes: &'p [Pass]) -> impl Iterator<Item = (&'p Pass, Matrix)> + use<'p> {
+        let (results, mut end) = (self.results(), 1);
+        passes.iter().map(move |pass| {
+            end += pass.targets.len();
+            (pass, results.slice_rows(end - pass.targets.len()..end))
+        })
+    }
+
+    /// Queues forward over `passes`, and backward if asked.
+    pub fn run(&mut self, passes: &[Pass], backward: Option<Backward>, stop: &mut dyn FnMut() -> bool) -> Queued {
+        let gradient = backward.map(|backward| Gradient {
+            weight: backward.loss_scale / targets(passes) as f32,
+            into: self.gradients,
+            target_weights: None,
+        });
+        let mut slots = self.slots(passes);
+        let (decoder, backend, _) = self.decoder(backward.and_then(|backward| backward.dropout));
+        slots.try_for_each(|(pass, scores)| decoder.run(backend, pass, scores, gradient, stop))
+    }
+
+    /// Forward and backward for a loss that is no sum over targets. After each pass's forward, `weight` is given the
+    /// scores so far and a row of that pass, and says how much the loss of that row's targets counts.
+    pub fn run_weighted(
         &mut self,
         passes: &[Pass],
-        loss_scale: Option<f32>,
-        should_stop: &mut dyn FnMut() -> bool,
-    ) -> std::result::Result<(), Halt> {
-        let workspace = self.workspace.as_ref().expect("a plan is set");
-        let decoder = Decoder { model: self.model, frozen: &self.frozen, workspace };
-        let gradient =
-            loss_scale.map(|scale| Gradient { weight: scale / targets(passes) as f32, into: self.gradients });
-        let mut first = 1;
-        for pass in passes {
-            let scores = workspace.results.slice_rows(first..first + pass.targets.len());
-            decoder.run(self.backend.as_mut(), pass, scores, gradient, should_stop)?;
-            first += scores.rows;
+        loss_scale: f32,
+        weight: impl Fn(&[Score], usize) -> f64,
+        stop: &mut dyn FnMut() -> bool,
+    ) -> Queued {
+        let (slots, into, mut so_far) = (self.slots(passes), self.gradients, Scores::default());
+        let (decoder, backend, _) = self.decoder(None);
+        for (pass, scores) in slots {
+            decoder.forward(backend, pass, scores, stop)?;
+            so_far.add(pass, &read(backend, scores)?);
+            let weights: Vec<_> =
+                pass.target_rows.iter().map(|&row| weight(&so_far.rows, row as usize) as f32).collect();
+            let gradient = Gradient { weight: loss_scale, into, target_weights: Some(&weights) };
+            decoder.backward(backend, pass, scores, gradient, stop)?;
         }
         Ok(())
     }
 
-    /// Queues the update from the gradients that `run` left. It changes nothing if they are not finite.
+    /// Queues forward under other parameters, or with none under the base model. They borrow the gradients' memory.
+    pub fn run_under(&mut self, parameters: Option<&[f32]>, passes: &[Pass], stop: &mut dyn FnMut() -> bool) -> Queued {
+        if let Some(parameters) = parameters {
+            self.backend.write(self.gradients, bytemuck::cast_slice(parameters))?;
+        }
+        self.backend.set_adapter(self.gradients)?;
+        self.run(passes, None, stop)?;
+        Ok(self.use_own_adapter()?)
+    }
+
+    /// The logits after `tokens`, which begin a sequence or continue the last one.
+    pub fn extend(&mut self, begins: bool, tokens: &[u32], stop: &mut dyn FnMut() -> bool) -> Queued<Vec<f32>> {
+        let (decoder, backend, cache) = self.decoder(None);
+        let cache = cache.expect("the demand has a cache");
+        if begins {
+            cache.clear();
+        }
+        decoder.extend(backend, cache, tokens, stop)
+    }
+
+    /// Queues the update from the gradients that a run left. It changes nothing if they are not finite.
     pub fn update(&mut self, update: Update) -> luthier_kernels::Result<()> {
         let Hyperparameters { weight_decay, max_grad_norm, .. } = *update.settings;
         self.backend.adamw(AdamW {
             parameters: self.parameters,
             gradients: self.gradients,
-            first_moment: self.first_moment,
-            second_moment: self.second_moment,
+            moments: self.moment_format,
+            first_moment: self.moments[0],
+            second_moment: self.moments[1],
             norm: self.results().first_rows(1).slice_cols(0..1),
             step: update.step,
             learning_rate: update.learning_rate,
@@ -139,26 +188,34 @@ impl<'a> Trainer<'a> {
     }
 
     /// Waits for what is queued, and gives the scores of the `passes` last run.
-    pub fn scores(&mut self, passes: &[Pass]) -> Result<Scores> {
-        let targets = targets(passes);
-        let values = self.read(self.results().first_rows(1 + targets))?;
-        let sum = |column: usize| values[2 + column..].iter().step_by(2).copied().map(f64::from).sum();
-        Ok(Scores { targets, loss: sum(0), correct: sum(1), grad_norm: values[0].into() })
+    pub fn scores(&mut self, passes: &[Pass]) -> luthier_kernels::Result<Scores> {
+        let results = self.results().first_rows(1 + targets(passes));
+        let values: Vec<[f32; 2]> = read(self.backend.as_mut(), results)?;
+        let (mut scores, mut first) = (Scores { rows: Vec::new(), grad_norm: values[0][0].into() }, 1);
+        for pass in passes {
+            scores.add(pass, &values[first..]);
+            first += pass.targets.len();
+        }
+        Ok(scores)
     }
 
     pub fn learned(&mut self) -> Result<Learned> {
-        Ok(Learned {
-            parameters: self.read(self.parameters)?,
-            first_moment: self.read(self.first_moment)?,
-            second_moment: self.read(self.second_moment)?,
-        })
+        let backend = self.backend.as_mut();
+        let words = [read(backend, self.moments[0])?, read(backend, self.moments[1])?];
+        let moments = Moments { format: self.moment_format, parameters: self.parameters.cols, words };
+        Ok(Learned { parameters: read(backend, self.parameters)?, moments })
     }
+}
 
-    fn read(&mut self, matrix: Matrix) -> Result<Vec<f32>> {
-        let mut values = vec![0.0; matrix.rows * matrix.cols];
-        self.backend.read(matrix, bytemuck::cast_slice_mut(&mut values))?;
-        Ok(values)
-    }
+/// f32 `[1, length]`, zeroed.
+pub fn allocate_vector(backend: &mut dyn Backend, length: usize) -> luthier_kernels::Result<Matrix> {
+    Ok(Matrix::dense(backend.allocate(size_of::<f32>() * length, Place::Device)?, 0, DType::F32, 1, length))
+}
+
+fn read<T: Pod>(backend: &mut dyn Backend, matrix: Matrix) -> luthier_kernels::Result<Vec<T>> {
+    let mut values = vec![T::zeroed(); matrix.bytes() / size_of::<T>()];
+    backend.read(matrix, bytemuck::cast_slice_mut(&mut values))?;
+    Ok(values)
 }
 
 fn targets(passes: &[Pass]) -> usize {

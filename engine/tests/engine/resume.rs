@@ -1,10 +1,12 @@
 use luthier_engine::{Error, Job, TrainOptions};
 use luthier_kernels::Precision;
+use luthier_spec::Optimizer;
 
-use crate::support::{Recording, copy_of, cpu, edit_json, fixture, job, job_in};
+use crate::parity::{assert_close, difference};
+use crate::support::{Recording, copy_of, cpu, edit_json, edit_tensor, fixture, job, job_in};
 
 /// Three shuffled epochs of three steps from a fresh adapter, evaluated every other step.
-fn long_job() -> Job {
+pub fn long_job() -> Job {
     let mut job = Job { init_adapter: None, ..job("llama") };
     job.spec.hyperparameters.max_steps = None;
     job.spec.hyperparameters.warmup_steps = Some(2);
@@ -16,23 +18,35 @@ fn long_job() -> Job {
     job
 }
 
-fn resuming(recording: &Recording) -> TrainOptions {
-    TrainOptions { resume: recording.last_checkpoint(), ..TrainOptions::default() }
+/// Stops `job` at every `stride`th poll, and resumes it.
+pub fn assert_resumes_exactly(job: &Job, stride: usize) -> Recording {
+    let unbroken = Recording::of(job, cpu(Precision::Bf16), &TrainOptions::default());
+    for poll in (1..=unbroken.polls).step_by(stride).chain([unbroken.polls]) {
+        let mut first = Recording { stop_at_poll: Some(poll), ..Recording::default() };
+        assert!(!first.run(job, cpu(Precision::Bf16), &TrainOptions::default()).unwrap().finished);
+        let second = Recording::of(job, cpu(Precision::Bf16), &first.resuming());
+        assert_eq!([first.metrics, second.metrics.clone()].concat(), unbroken.metrics, "stopped at poll {poll}");
+        assert!(second.adapter() == unbroken.adapter(), "stopped at poll {poll}");
+        let mut samples = [first.samples, second.samples].concat();
+        // With no checkpoint to go on from, a run begins again with the samples of step 0.
+        samples.dedup();
+        assert_eq!(samples, unbroken.samples, "stopped at poll {poll}");
+    }
+    unbroken
 }
 
 #[test]
 fn a_run_stopped_anywhere_ends_in_the_same_adapter() {
-    let job = long_job();
-    let unbroken = Recording::of(&job, cpu(Precision::Bf16), &TrainOptions::default());
-    assert_eq!(unbroken.metrics.len(), 9);
     // Prime to a step's polls, so stops fall in forward, the head, backward and evaluation.
-    for poll in (1..=unbroken.polls).step_by(3).chain([unbroken.polls]) {
-        let mut first = Recording { stop_at_poll: Some(poll), ..Recording::default() };
-        assert!(!first.run(&job, cpu(Precision::Bf16), &TrainOptions::default()).unwrap().finished);
-        let second = Recording::of(&job, cpu(Precision::Bf16), &resuming(&first));
-        assert_eq!([first.metrics, second.metrics.clone()].concat(), unbroken.metrics, "stopped at poll {poll}");
-        assert!(second.adapter() == unbroken.adapter(), "stopped at poll {poll}");
-    }
+    assert_eq!(assert_resumes_exactly(&long_job(), 3).metrics.len(), 9);
+}
+
+#[test]
+fn so_does_one_with_8_bit_moments_and_dropout() {
+    let mut job = long_job();
+    job.spec.hyperparameters.optimizer = Optimizer::Adamw8bit;
+    job.spec.lora.dropout = 0.2;
+    assert_resumes_exactly(&job, 23);
 }
 
 #[test]
@@ -58,17 +72,27 @@ fn the_validation_loss_is_the_training_loss_of_the_same_rows() {
 #[test]
 fn a_finished_run_trains_no_more() {
     let first = Recording::of(&job("llama"), cpu(Precision::F32), &TrainOptions::default());
-    let second = Recording::of(&job("llama"), cpu(Precision::F32), &resuming(&first));
+    let second = Recording::of(&job("llama"), cpu(Precision::F32), &first.resuming());
     assert!(second.metrics.is_empty() && second.checkpoints.is_empty());
 }
 
 #[test]
 fn a_run_goes_on_within_rounding_on_another_kind_of_device() {
-    let on_cpu = Recording::of(&job("qwen3"), cpu(Precision::F32), &TrainOptions::default());
-    let options = TrainOptions { resume: Some(on_cpu.checkpoint(2).into()), ..TrainOptions::default() };
-    let on_card = Recording::of(&job("qwen3"), luthier_emulator::backend(75, Precision::F16), &options);
-    assert_eq!(on_card.metrics.len(), 1);
-    assert!((on_card.metrics[0].train_loss - on_cpu.metrics[2].train_loss).abs() < 5e-3);
+    for (optimizer, dropout) in [(Optimizer::Adamw, 0.0), (Optimizer::Adamw8bit, 0.3)] {
+        let mut job = Job { init_adapter: None, ..job("qwen3") };
+        (job.spec.hyperparameters.optimizer, job.spec.lora.dropout) = (optimizer, dropout);
+        (job.spec.hyperparameters.learning_rate, job.spec.hyperparameters.batch_size) = (0.003, 1);
+        let from = |run: &Recording, step| TrainOptions { resume: Some(run.checkpoint(step).into()), ..<_>::default() };
+        let on_cpu = Recording::of(&job, cpu(Precision::F32), &TrainOptions::default());
+        let on_card = Recording::of(&job, luthier_emulator::backend(75, Precision::F16), &from(&on_cpu, 1));
+        let back = Recording::of(&job, cpu(Precision::F32), &from(&on_card, 2));
+        assert_eq!((on_card.metrics.len(), back.metrics.len()), (2, 1));
+        let update = |run: &Recording| difference(&run.weights(3), &on_cpu.weights(1), 1.0);
+        for moved in [&on_card, &back] {
+            assert!((moved.metrics.last().unwrap().train_loss - on_cpu.metrics[2].train_loss).abs() < 5e-3);
+            assert_close(&format!("{optimizer}"), &update(moved), 1.0, &update(&on_cpu), 5e-2);
+        }
+    }
 }
 
 #[test]
@@ -84,7 +108,7 @@ fn a_checkpoint_of_format_1_resumes() {
 fn a_changed_spec_data_or_model_is_refused_by_name() {
     let first = Recording::of(&job("llama"), cpu(Precision::F32), &TrainOptions::default());
     let assert_refused = |job: &Job, name: &str| {
-        let error = Recording::default().run(job, cpu(Precision::F32), &resuming(&first)).unwrap_err();
+        let error = Recording::default().run(job, cpu(Precision::F32), &first.resuming()).unwrap_err();
         assert!(matches!(error, Error::Refused(_)) && error.to_string().contains(name), "{error}");
     };
     let mut faster = job("llama");
@@ -119,7 +143,7 @@ fn damage_to_any_file_of_a_checkpoint_is_noticed() {
         altered[digit] ^= 1;
         for damaged in [&altered[..], &whole[..whole.len() / 2]] {
             std::fs::write(&path, damaged).unwrap();
-            let error = Recording::default().run(&job("llama"), cpu(Precision::F32), &resuming(&first)).unwrap_err();
+            let error = Recording::default().run(&job("llama"), cpu(Precision::F32), &first.resuming()).unwrap_err();
             assert!(matches!(error, Error::DamagedCheckpoint(_)), "{}: {error}", path.display());
         }
         std::fs::write(&path, whole).unwrap();
@@ -142,13 +166,7 @@ fn an_f16_step_that_overflows_is_redone_at_a_lower_scale() {
     let copy = copy_of("qwen3");
     // One target, and a final norm 64 times as strong, make large gradients.
     std::fs::write(copy.path().join("rows.jsonl"), r#"{"input_ids":[5,6,7],"labels":[-100,-100,7]}"#).unwrap();
-    let mut bytes = std::fs::read(copy.path().join("model.safetensors")).unwrap();
-    let (header, tensors) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
-    let (start, end) = tensors.info("model.norm.weight").unwrap().data_offsets;
-    for bf16 in bytes[8 + header..][start..end].chunks_mut(2) {
-        bf16[1] += 3;
-    }
-    std::fs::write(copy.path().join("model.safetensors"), bytes).unwrap();
+    edit_tensor(copy.path(), "model.norm.weight", |bytes| bytes.chunks_mut(2).for_each(|bf16| bf16[1] += 3));
     let job = job_in(copy.path());
     let half = Recording::of(&job, luthier_emulator::backend(75, Precision::F16), &TrainOptions::default());
     let full = Recording::of(&job, cpu(Precision::F32), &TrainOptions::default());

@@ -6,7 +6,7 @@ use luthier_cpu::CpuBackend;
 use luthier_data::InputFile;
 use luthier_engine::{Checkpoint, Job, OpenDevice, Outcome, Result, Sink, Start, TrainOptions, preflight, train_on};
 use luthier_kernels::{Backend, Precision};
-use luthier_spec::{Finding, JobSpec, Metrics};
+use luthier_spec::{Finding, JobSpec, Metrics, Sample};
 use safetensors::SafeTensors;
 use tempfile::TempDir;
 
@@ -22,15 +22,26 @@ pub fn job(model: &str) -> Job {
 pub fn job_in(folder: &Path) -> Job {
     let spec = JobSpec::from_yaml(&std::fs::read_to_string(folder.join("job.json")).unwrap()).unwrap();
     Job {
-        training_files: vec![InputFile { path: folder.join(&spec.training_file), name: spec.training_file.clone() }],
+        training_files: vec![input(&folder.join(&spec.training_file))],
         validation_files: Vec::new(),
         init_adapter: Some(folder.join("start")),
+        resume_from: None,
+        token_cache: None,
         model_dir: folder.into(),
         model_id: "tiny".into(),
         model_revision: None,
         date: chrono::NaiveDate::default(),
         spec,
     }
+}
+
+pub fn input(path: &Path) -> InputFile {
+    InputFile::new(path, path.file_name().unwrap().to_str().unwrap())
+}
+
+/// A file of `bench/recipe_reference.py`.
+pub fn recipe_file(name: &str) -> PathBuf {
+    fixture("recipes").join(name)
 }
 
 /// A fixture that a test may change.
@@ -51,6 +62,15 @@ pub fn edit_json(path: &Path, edit: impl FnOnce(&mut serde_json::Value)) {
     let mut value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     edit(&mut value);
     std::fs::write(path, value.to_string()).unwrap();
+}
+
+/// Changes the bytes of one tensor of a model that `copy_of` gave.
+pub fn edit_tensor(model: &Path, name: &str, edit: impl FnOnce(&mut [u8])) {
+    let mut bytes = std::fs::read(model.join("model.safetensors")).unwrap();
+    let (header, tensors) = SafeTensors::read_metadata(&bytes).unwrap();
+    let (start, end) = tensors.info(name).unwrap().data_offsets;
+    edit(&mut bytes[8 + header..][start..end]);
+    std::fs::write(model.join("model.safetensors"), bytes).unwrap();
 }
 
 pub type Tensors = BTreeMap<String, Vec<f32>>;
@@ -75,6 +95,7 @@ pub fn cpu(precision: Precision) -> CpuBackend {
 pub struct Recording {
     pub start: Option<Start>,
     pub metrics: Vec<Metrics>,
+    pub samples: Vec<(u64, Vec<Sample>)>,
     pub notices: Vec<Finding>,
     pub checkpoints: BTreeMap<u64, TempDir>,
     pub best: Vec<u64>,
@@ -103,8 +124,17 @@ impl Recording {
         self.checkpoints.last_key_value().map(|(_, dir)| dir.path().into())
     }
 
+    /// Options that go on from the last checkpoint.
+    pub fn resuming(&self) -> TrainOptions {
+        TrainOptions { resume: self.last_checkpoint(), ..TrainOptions::default() }
+    }
+
     pub fn adapter(&self) -> Vec<u8> {
         std::fs::read(self.last_checkpoint().unwrap().join("adapter_model.safetensors")).unwrap()
+    }
+
+    pub fn weights(&self, step: u64) -> Tensors {
+        tensors(&self.checkpoint(step).join("adapter_model.safetensors"), "")
     }
 
     pub fn state(&self) -> serde_json::Value {
@@ -120,6 +150,11 @@ impl Sink for Recording {
 
     fn metrics(&mut self, metrics: &Metrics) -> io::Result<()> {
         self.metrics.push(Metrics { tokens_per_second: 0.0, ..metrics.clone() });
+        Ok(())
+    }
+
+    fn samples(&mut self, step: u64, samples: &[Sample]) -> io::Result<()> {
+        self.samples.push((step, samples.into()));
         Ok(())
     }
 
