@@ -22,9 +22,14 @@ export class ApiError extends Error {
     this.findings = detail?.findings ?? [{ code: "no_answer", severity: "error", message: this.message, remedy }];
   }
 
-  /** A pool with no worker answers 503 too, but the service is up. */
+  get code() {
+    return this.findings[0]?.code;
+  }
+
+  /** A pool that is empty or full answers 503 too, but the service is up. */
   get isOutage() {
-    return this.status === 0 || (this.status >= 502 && this.findings[0]?.code !== "no_worker");
+    const isSilent = this.code === "no_answer" && (this.status === 0 || this.status >= 502);
+    return isSilent || this.code === "database_unavailable";
   }
 }
 

@@ -6,7 +6,7 @@ import { useVisible } from "../lib/hooks";
 import { get } from "../lib/spec";
 import { api, ApiError, body, events } from "./client";
 import { cache, EVERYTHING, POLL_MS } from "./queries";
-import type { JobEvent } from "./types";
+import type { JobEvent, MetricColumns } from "./types";
 
 export interface Curves {
   steps: number[];
@@ -26,7 +26,8 @@ const DRAW_MS = 250;
 
 export async function loadCurves(id: string, fields?: string[], signal?: AbortSignal) {
   const params = { path: { id }, query: { fields: fields?.join(",") } };
-  const { step, last_event_id, ...rest } = await body(api.GET("/v1/fine_tuning/jobs/{id}/metrics", { params, signal }));
+  const reply = await body(api.GET("/v1/fine_tuning/jobs/{id}/metrics", { params, signal }));
+  const { step, last_event_id, ...rest } = reply as MetricColumns;
   const columns = Object.fromEntries(Object.entries(rest).filter(([, column]) => Array.isArray(column)));
   return { curves: { steps: step, columns } as Curves, lastEventId: last_event_id };
 }

@@ -14,6 +14,7 @@ export type FirstRows = Schemas["FirstRows"];
 export type Job = Schemas["Job"];
 export type JobEvent = Schemas["Event"];
 export type JobSpec = Schemas["JobSpec"];
+export type MetricColumns = Schemas["MetricColumns"];
 export type Preview = Schemas["Preview"];
 export type Project = Schemas["Project"];
 export type Status = Schemas["Status"];

@@ -1,9 +1,9 @@
 import { useEffect, useLayoutEffect, useMemo, useRef, useState, type KeyboardEvent } from "react";
 import uPlot from "uplot";
-import { count, decimal } from "../lib/format";
+import { bytes, count, decimal } from "../lib/format";
 import { useStore } from "../lib/store";
 import { theme } from "../lib/theme";
-import { createPlot, type Live, type Marks, type Stroke } from "./plot";
+import { createPlot, type Layout, type Live, type Marks } from "./plot";
 import { colourOf, smooth, smoothingWeight, type Line } from "./series";
 import type { View } from "./view";
 
@@ -19,6 +19,8 @@ interface ChartProps {
 }
 
 const MAX_DOTS = 60;
+/** With more lines than this, the raw data behind them would be a haze. */
+const CROWD = 3;
 /** The scale and shift that each key applies. */
 const KEYS: Record<string, [number, number]> = {
   "+": [0.5, 0],
@@ -31,14 +33,13 @@ const KEYS: Record<string, [number, number]> = {
 
 /** uPlot's table, and how each of its columns is drawn. */
 function arrange(lines: Line[], smoothing: number, log: boolean) {
+  const crowded = lines.length > CROWD;
   const drawn = lines.flatMap(({ x, y, colour, metric }) => {
     const points = y.reduce((sum: number, value) => sum + Number(value !== null), 0);
     const raw = { x, y, colour, faint: false, dotted: points === 1 || (points < y.length && points <= MAX_DOTS) };
     if (!metric.noisy || !smoothing) return [raw];
-    return [
-      { ...raw, faint: true },
-      { ...raw, y: smooth(y, smoothingWeight(smoothing, points)) },
-    ];
+    const smoothed = { ...raw, y: smooth(y, smoothingWeight(smoothing, points)) };
+    return crowded ? [smoothed] : [{ ...raw, faint: true }, smoothed];
   });
   drawn.sort((a, b) => Number(b.faint) - Number(a.faint));
   const columns = drawn.map(({ y }) => (log ? y.map((value) => (value && value > 0 ? value : null)) : y));
@@ -46,10 +47,10 @@ function arrange(lines: Line[], smoothing: number, log: boolean) {
   const data: uPlot.AlignedData = lines.every((line) => line.x === x)
     ? [x, ...columns]
     : uPlot.join(drawn.map((line, index) => [line.x, columns[index] ?? []]));
-  return {
-    data,
-    strokes: JSON.stringify(drawn.map(({ colour, faint, dotted }): Stroke => ({ colour, faint, dotted }))),
-  };
+  const strokes = drawn.map(({ colour, faint, dotted }) => ({ colour, faint, dotted }));
+  const layout: Layout = { strokes, log, crowded, inBytes: lines[0]?.metric.format === bytes };
+  // As text, an equal layout is the same one, and new data needs no new plot.
+  return { data, layout: JSON.stringify(layout) };
 }
 
 /** The line's last value at or before `x`. */
@@ -61,8 +62,11 @@ export function Chart({ label, lines, view, unit = "Step", marks, tall = false }
   const host = useRef<HTMLDivElement>(null);
   const plot = useRef<uPlot>(null);
   const [cursor, setCursor] = useState<number | null>(null);
+  const [focused, setFocused] = useState<number | null>(null);
+  const focus = (line: number | null) =>
+    lines.length > CROWD && plot.current?.setSeries(line === null ? null : line + 1, { focus: true });
   const log = tall && view.log;
-  const { data, strokes } = useMemo(() => arrange(lines, view.smoothing, log), [lines, view.smoothing, log]);
+  const { data, layout } = useMemo(() => arrange(lines, view.smoothing, log), [lines, view.smoothing, log]);
   const shownTheme = useStore(theme);
 
   const [from, to] = view.range;
@@ -73,6 +77,7 @@ export function Chart({ label, lines, view, unit = "Step", marks, tall = false }
     format,
     onZoom: view.setZoomed,
     onCursor: setCursor,
+    onFocus: setFocused,
   };
   const live = useRef(current);
   useLayoutEffect(() => void (live.current = current));
@@ -80,7 +85,7 @@ export function Chart({ label, lines, view, unit = "Step", marks, tall = false }
   useEffect(() => {
     const element = host.current;
     if (!element) return;
-    const created = createPlot(element, JSON.parse(strokes) as Stroke[], log, () => live.current);
+    const created = createPlot(element, JSON.parse(layout) as Layout, () => live.current);
     const resizes = new ResizeObserver(() => {
       const [width, height] = [element.clientWidth, element.clientHeight];
       if (width !== created.width || height !== created.height) created.setSize({ width, height });
@@ -91,7 +96,7 @@ export function Chart({ label, lines, view, unit = "Step", marks, tall = false }
       resizes.disconnect();
       created.destroy();
     };
-  }, [strokes, log, shownTheme]);
+  }, [layout, shownTheme]);
 
   useEffect(() => plot.current?.setData(data), [data, from, to, marks, shownTheme]);
 
@@ -104,8 +109,13 @@ export function Chart({ label, lines, view, unit = "Step", marks, tall = false }
   return (
     <figure className={tall ? "chart tall" : "chart"} aria-label={label}>
       <figcaption className="legend">
-        {lines.map((line) => (
-          <span key={line.label}>
+        {lines.map((line, index) => (
+          <span
+            key={line.label}
+            className={index === focused ? "focused" : undefined}
+            onPointerEnter={() => focus(index)}
+            onPointerLeave={() => focus(null)}
+          >
             <Swatch colour={line.colour} />
             {line.label} <b>{line.metric.format(valueAt(line, cursor))}</b>
           </span>

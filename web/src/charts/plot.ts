@@ -25,6 +25,7 @@ export interface Live {
   format: Metric["format"];
   onZoom: (range: Range | null) => void;
   onCursor: (x: number | null) => void;
+  onFocus: (stroke: number | null) => void;
 }
 
 const FONT = '11px "Instrument Sans Variable", sans-serif';
@@ -57,7 +58,17 @@ function drawMarks(plot: uPlot, { checkpoints, resumes }: Marks, colour: string)
   ctx.restore();
 }
 
-export function createPlot(host: HTMLElement, strokes: Stroke[], log: boolean, live: () => Live): uPlot {
+/** What a plot is built for. A crowded one dims all lines but the one under the pointer. */
+export interface Layout {
+  strokes: Stroke[];
+  log: boolean;
+  crowded: boolean;
+  inBytes: boolean;
+}
+
+const POWERS_OF_TWO = Array.from({ length: 50 }, (_, power) => 2 ** power);
+
+export function createPlot(host: HTMLElement, { strokes, log, crowded, inBytes }: Layout, live: () => Live): uPlot {
   const [text, grid] = [resolve(host, "var(--muted)"), resolve(host, "var(--line)")];
   const axis = { stroke: text, font: FONT, ticks: { show: false }, gap: 8 };
   const series = strokes.map(({ colour, faint, dotted }): uPlot.Series => {
@@ -76,10 +87,15 @@ export function createPlot(host: HTMLElement, strokes: Stroke[], log: boolean, l
     height: host.clientHeight,
     padding: [10, 18, 0, 0],
     legend: { show: false },
+    focus: { alpha: 0.15 },
     series: [{}, ...series],
     scales: {
       x: { time: false, range: () => live().range },
-      y: log ? { distr: 3, range: (_, min, max) => [min / 1.1, max * 1.1] } : {},
+      y: log
+        ? { distr: 3, range: (_, min, max) => [min / 1.1, max * 1.1] }
+        : inBytes
+          ? { range: (_, _min, max) => [0, max * 1.25] }
+          : {},
     },
     axes: [
       {
@@ -92,6 +108,7 @@ export function createPlot(host: HTMLElement, strokes: Stroke[], log: boolean, l
       {
         ...axis,
         size: 58,
+        ...(inBytes && { incrs: POWERS_OF_TWO, size: 66 }),
         grid: { stroke: grid, width: 1 },
         values: (_, at) => at.map((y) => live().format(y)),
         ...(log ? { splits: (_, _a, min, max) => logTicks(min, max), filter: (_, at) => at } : {}),
@@ -101,12 +118,14 @@ export function createPlot(host: HTMLElement, strokes: Stroke[], log: boolean, l
       y: false,
       points: { show: false },
       drag: { setScale: false },
+      focus: { prox: crowded ? 12 : -1 },
       sync: { key: "charts" },
       bind: { dblclick: () => () => (live().onZoom(null), null) },
     },
     hooks: {
       draw: [(plot) => drawMarks(plot, live().marks ?? { checkpoints: [], resumes: [] }, text)],
       setCursor: [(plot) => live().onCursor(plot.cursor.idx == null ? null : (plot.data[0][plot.cursor.idx] ?? null))],
+      setSeries: [(_, index) => live().onFocus(index === null ? null : index - 1)],
       setSelect: [
         (plot) => {
           const { left, width } = plot.select;

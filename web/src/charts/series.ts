@@ -38,7 +38,15 @@ export interface Line {
   y: Values;
 }
 
-export const colourOf = (index: number) => `var(--series-${index % 8})`;
+const PALETTE_SIZE = 8;
+const GOLDEN_ANGLE = 137.5;
+
+/** Past the palette, each hue falls in the widest gap between those before it. */
+export function colourOf(index: number): string {
+  if (index < PALETTE_SIZE) return `var(--series-${index})`;
+  const hue = (index * GOLDEN_ANGLE) % 360;
+  return `light-dark(oklch(0.58 0.14 ${hue}), oklch(0.78 0.12 ${hue}))`;
+}
 
 export const hasValues = (values: Values | undefined): values is Values => !!values?.some((value) => value !== null);
 

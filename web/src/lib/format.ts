@@ -18,6 +18,9 @@ export const decimal = orMissing((value) => {
   return size > 0 && (size < 1e-3 || size >= 1e6) ? Number(value.toPrecision(3)).toExponential() : String(rounded);
 });
 
+/** With a fixed number of places, so that a column of them lines up. */
+export const loss = orMissing((value) => (value && Math.abs(value) < 1e-3 ? decimal(value) : value.toFixed(4)));
+
 export const bytes = orMissing((value) => {
   const power = Math.min(Math.floor(Math.log2(Math.max(value, 1)) / 10), 4);
   const scaled = value / 1024 ** power;

@@ -49,7 +49,7 @@ export function FilesPage() {
     </tr>
   );
   return (
-    <Page title="Files" lead="Examples to train on, and the metrics of finished jobs.">
+    <Page title="Files" lead="What has been uploaded to train on.">
       <DropZone label="Upload a file" />
       <Problem error={download.error} />
       <Loaded query={files}>

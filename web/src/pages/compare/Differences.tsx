@@ -3,7 +3,7 @@ import { X } from "lucide-react";
 import { filesQuery } from "../../api/queries";
 import type { Job } from "../../api/types";
 import { Swatch } from "../../charts/Chart";
-import { count, decimal } from "../../lib/format";
+import { count, loss } from "../../lib/format";
 import { describeSetting, distinctNames } from "../../lib/job";
 import { link } from "../../lib/router";
 import { flatten, shown, specOf } from "../../lib/spec";
@@ -43,9 +43,9 @@ export function Differences({ jobs, onRemove }: { jobs: Job[]; onRemove: (id: st
               );
             })}
             <td>{count(job.metrics?.step)}</td>
-            <td>{decimal(job.loss_sparkline.at(-1))}</td>
+            <td>{loss(job.loss_sparkline.at(-1))}</td>
             <td>
-              {decimal(job.metrics?.valid_loss)}{" "}
+              {loss(job.metrics?.valid_loss)}{" "}
               {job.metrics?.valid_loss === lowest && <span className="tag">lowest</span>}
             </td>
             <td>

@@ -69,7 +69,7 @@ export function Overlay({ jobs }: { jobs: Job[] }) {
   );
   const view = useView([0, Math.max(1, ...lines.map(({ x }) => x.at(-1) ?? 0))], axis);
   return (
-    <Card title={METRICS[metric].title} actions={<ViewControls view={view} />}>
+    <Card title="Curves" actions={<ViewControls view={view} />}>
       {pickers}
       <Problem error={error} />
       {lines.length ? (

@@ -1,6 +1,6 @@
 import { Download, MessagesSquare } from "lucide-react";
 import type { Checkpoint, Job } from "../../api/types";
-import { count, decimal } from "../../lib/format";
+import { count, loss } from "../../lib/format";
 import { link } from "../../lib/router";
 import { Card, Table } from "../../ui/Layout";
 
@@ -15,8 +15,8 @@ export function Checkpoints({ job, checkpoints }: { job: Job; checkpoints: Check
                 {count(step_number)} {result && <span className="tag">result</span>}{" "}
                 {best && <span className="tag">best</span>}
               </td>
-              <td>{decimal(metrics.train_loss)}</td>
-              <td>{decimal(metrics.valid_loss)}</td>
+              <td>{loss(metrics.train_loss)}</td>
+              <td>{loss(metrics.valid_loss)}</td>
               <td className="actions">
                 <a
                   className="button icon"

@@ -2,7 +2,7 @@ import { useMutation, useQuery } from "@tanstack/react-query";
 import { Download as DownloadIcon, LoaderCircle } from "lucide-react";
 import { useState, type ReactNode } from "react";
 import { api, body } from "../../api/client";
-import { byId, POLL_MS, useChange } from "../../api/queries";
+import { byId, EVERYTHING, POLL_MS, useChange } from "../../api/queries";
 import type { Checkpoint, Export, ExportFormat, Job } from "../../api/types";
 import { bytes } from "../../lib/format";
 import { defaultCheckpoint } from "../../lib/job";
@@ -38,7 +38,12 @@ function Formats({ job, checkpoints }: { job: Job; checkpoints: Checkpoint[] }) 
   const checkpoint = checkpoints.find(({ id }) => id === chosen) ?? defaultCheckpoint(checkpoints);
   const exports = useQuery({
     queryKey: ["job", job.id, "exports"],
-    queryFn: async () => (await body(api.GET("/v1/fine_tuning/jobs/{id}/exports", byId(job.id)))).data,
+    queryFn: async () =>
+      (
+        await body(
+          api.GET("/v1/fine_tuning/jobs/{id}/exports", { params: { path: { id: job.id }, query: EVERYTHING } }),
+        )
+      ).data,
     refetchInterval: ({ state }) => !!state.data?.some(isUnderway) && POLL_MS / 2,
   });
   const start = useChange((format: ExportFormat) =>

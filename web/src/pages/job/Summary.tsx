@@ -1,6 +1,6 @@
 import type { Curves } from "../../api/history";
 import type { Checkpoint, Job } from "../../api/types";
-import { bytes, compact, count, decimal, duration, percent } from "../../lib/format";
+import { bytes, compact, count, loss, duration, percent } from "../../lib/format";
 import { JobProgress } from "../../ui/JobParts";
 import { Figure } from "../../ui/Layout";
 import { TimeUntil } from "../../ui/Time";
@@ -8,8 +8,8 @@ import { TimeUntil } from "../../ui/Time";
 /** The step of the lowest validation loss, that loss, and the latest. */
 function validation(curves: Curves | undefined) {
   const losses = curves?.columns.valid_loss ?? [];
-  const lowest = losses.reduce((low: number, loss) => Math.min(low, loss ?? Infinity), Infinity);
-  const latest = losses.findLast((loss) => loss !== null);
+  const lowest = losses.reduce((low: number, value) => Math.min(low, value ?? Infinity), Infinity);
+  const latest = losses.findLast((value) => value !== null);
   return latest === undefined ? undefined : { latest, lowest, step: curves?.steps[losses.indexOf(lowest)] };
 }
 
@@ -39,17 +39,13 @@ export function Summary({ job, checkpoints, curves }: { job: Job; checkpoints: C
             note={`${percent(metrics.step / metrics.total_steps)} done`}
           />
         )}
-        <Figure
-          label="Training loss"
-          value={decimal(metrics.train_loss)}
-          note={first != null && `from ${decimal(first)}`}
-        />
+        <Figure label="Training loss" value={loss(metrics.train_loss)} note={first != null && `from ${loss(first)}`} />
         {valid && (
           <Figure
             label="Validation loss"
-            value={decimal(valid.latest)}
+            value={loss(valid.latest)}
             note={
-              valid.latest === valid.lowest ? "the lowest yet" : `${decimal(valid.lowest)} at step ${count(valid.step)}`
+              valid.latest === valid.lowest ? "the lowest yet" : `${loss(valid.lowest)} at step ${count(valid.step)}`
             }
           />
         )}

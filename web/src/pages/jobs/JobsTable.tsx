@@ -1,6 +1,6 @@
 import type { Job } from "../../api/types";
 import { Sparkline } from "../../charts/Sparkline";
-import { count, decimal, shortModel } from "../../lib/format";
+import { count, decimal, loss, shortModel } from "../../lib/format";
 import { jobName } from "../../lib/job";
 import { link } from "../../lib/router";
 import { JobProgress, StatusBadge } from "../../ui/JobParts";
@@ -54,10 +54,10 @@ export function JobsTable({ jobs, selected, onSelect }: JobsTableProps) {
             <td>
               <span className="loss">
                 <Sparkline values={job.loss_sparkline} />
-                {decimal(job.loss_sparkline.at(-1))}
+                {loss(job.loss_sparkline.at(-1))}
               </span>
             </td>
-            <td>{decimal(job.metrics?.valid_loss)}</td>
+            <td>{loss(job.metrics?.valid_loss)}</td>
             <td className="hint">
               <Time at={job.created_at} />
             </td>

@@ -54,7 +54,7 @@ export function Source({
   value: string;
   onChange: (value?: string) => void;
 }) {
-  const uploads = useQuery(filesQuery).data?.filter(({ purpose }) => purpose !== "fine-tune-results") ?? [];
+  const uploads = useQuery(filesQuery).data ?? [];
   const [address, setAddress] = useState("");
   if (value) {
     const file = uploads.find(({ id }) => id === value);

@@ -42,7 +42,7 @@ export function Preflight({ draft, check, columns, creation, onStart }: Prefligh
   );
   // With no worker there is no check, yet a job may be queued for the worker that it will start.
   const mayStart =
-    tone === "ready" || (tone === "error" && check.error instanceof ApiError && check.error.status === 503);
+    tone === "ready" || (tone === "error" && check.error instanceof ApiError && check.error.code === "no_worker");
   return (
     <div className="preflight">
       <Card title={<Step number={4} name="Check and start" />}>
@@ -61,6 +61,7 @@ export function Preflight({ draft, check, columns, creation, onStart }: Prefligh
           <div className={check.current ? "stack" : "stack stale"}>
             <Findings findings={preview.findings} actions={(finding) => fixesFor(finding, columns).map(button)} />
             <Figures preview={preview} />
+            {preview.training && <DataPreview data={preview.training} />}
             {tipsFor(preview, draft.spec).map((tip) => (
               <div key={tip.label} className="notice">
                 <Lightbulb />
@@ -70,7 +71,6 @@ export function Preflight({ draft, check, columns, creation, onStart }: Prefligh
                 </div>
               </div>
             ))}
-            {preview.training && <DataPreview data={preview.training} />}
           </div>
         )}
         <Problem error={creation.error} />
@@ -92,10 +92,10 @@ function Figures({ preview: { training, validation, total_steps, estimate } }: {
       <dl className="figures small">
         <Figure
           label="Rows"
-          value={count(training.sequences)}
-          note={validation && `and ${count(validation.sequences)} to validate`}
+          value={count(training.rows)}
+          note={validation && `and ${count(validation.rows)} to validate`}
         />
-        <Figure label="Steps" value={count(total_steps)} note={`${compact(training.tokens)} tokens an epoch`} />
+        <Figure label="Steps" value={count(total_steps)} note={`${compact(training.tokens)}  tokens`} />
         {estimate && (
           <>
             <Figure label="Time" value={duration(estimate.seconds)} note="estimated" />

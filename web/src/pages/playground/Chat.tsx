@@ -31,7 +31,7 @@ export function Chat({ job, checkpoint, sampling, suggestions }: ChatProps) {
   };
   // The transcript is laid out from its end, so it follows an answer unless the reader has scrolled up.
   const transcript = useRef<HTMLDivElement>(null);
-  useEffect(() => transcript.current?.scrollTo(0, 0), [turns.length]);
+  useEffect(() => void transcript.current?.scrollTo(0, 0), [turns.length]);
   return (
     <section className="card chat" aria-label="Conversation">
       <div className="sides">
