@@ -5,6 +5,7 @@ use luthier_spec::{Finding, Severity};
 const MAX_GROUPS: usize = 50;
 const MAX_PLACES: usize = 5;
 const MAX_QUOTED_CHARS: usize = 60;
+const MAX_SHOWN_CHARS: usize = 2000;
 
 #[derive(Default)]
 pub struct Report {
@@ -81,6 +82,16 @@ pub fn quote(text: &str) -> String {
         Some((cut, _)) => format!("{:?}...", &text[..cut]),
         None => format!("{text:?}"),
     }
+}
+
+/// A user's text in a preview: a long one loses its middle.
+pub fn shorten(text: &str) -> String {
+    let count = text.chars().count();
+    if count <= MAX_SHOWN_CHARS {
+        return text.to_owned();
+    }
+    let (head, tail) = (text.chars().take(MAX_SHOWN_CHARS / 2), text.chars().skip(count - MAX_SHOWN_CHARS / 2));
+    head.chain(format!(" […{} characters…] ", count - MAX_SHOWN_CHARS).chars()).chain(tail).collect()
 }
 
 pub fn quote_all<'a>(texts: impl IntoIterator<Item = &'a str>) -> String {

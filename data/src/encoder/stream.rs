@@ -1,122 +1,109 @@
-//! Runs files through an encoder, a batch of rows at a time on every core, and keeps the rows' order.
+//! Files to a dataset, by way of the cache.
 
+use std::fs::File;
 use std::io;
-use std::ops::ControlFlow;
+use std::path::Path;
 
-use luthier_spec::{Finding, Findings, InvalidRows, Severity};
-use rayon::prelude::*;
+use luthier_spec::{Finding, Findings};
 
-use super::{Encoded, Encoder};
-use crate::dataset::{Dataset, DatasetWriter};
-use crate::length::{Blocks, TOO_LONG};
-use crate::read::{self, InputFile, Row};
-use crate::report::Report;
-use crate::template::TOO_MUCH_WORK;
+use super::{Encoded, Encoder, Kind};
+use crate::dataset::{Dataset, DatasetWriter, cache};
+use crate::length::{Blocks, CUT_OFF};
+use crate::read::InputFile;
+use crate::scan::{Scan, Scanned};
 
-const BATCH_ROWS: usize = 2048;
-const BATCH_BYTES: usize = 2 << 20;
-
-pub fn encode(encoder: &Encoder, files: &[InputFile]) -> Result<Dataset, Findings> {
-    let mut stream = Stream {
-        encoder,
-        writer: DatasetWriter::new().map_err(cannot_store)?,
-        blocks: Blocks::new(encoder.length.block.unwrap_or_default()),
-        report: Report::default(),
-        rows: 0,
-    };
-    if let Some(fatal) = files.iter().find_map(|file| stream.file(file).break_value()) {
-        stream.report.add(fatal);
-    }
-    let Stream { mut writer, mut blocks, mut report, .. } = stream;
-    if let Some((row, tokens)) = blocks.finish() {
-        writer.push(row, &tokens).map_err(cannot_store)?;
-    }
-    if writer.is_empty() && !report.has_errors() {
-        let finding = Finding::error("no_rows", "The data has no row to train on", "Add at least one valid row.");
-        report.add(match files {
-            [file] => finding.file(&file.name),
-            _ => finding,
-        });
-    }
-    if report.has_errors() {
-        return Err(Findings(report.finish()));
-    }
-    let mut dataset = writer.finish().map_err(cannot_store)?;
-    dataset.warnings = report.finish().into_iter().chain(dataset.duplicates()).collect();
-    Ok(dataset)
+struct Made {
+    dataset: Dataset,
+    files: [File; 3],
+    /// Whether a row passed the length limit.
+    overlong: bool,
 }
 
-struct Stream<'a> {
-    encoder: &'a Encoder,
-    writer: DatasetWriter,
-    blocks: Blocks,
-    report: Report,
-    rows: u64,
-}
-
-impl Stream<'_> {
-    /// Breaks on a fault that makes reading on pointless.
-    fn file(&mut self, file: &InputFile) -> ControlFlow<Finding> {
-        let (mut batch, mut bytes, mut flow) = (Vec::new(), 0, ControlFlow::Continue(()));
-        let encoder = self.encoder;
-        let findings = read::rows(file, &|name| encoder.shapes.knows_column(name), &mut |row| {
-            bytes += row.bytes();
-            batch.push(row);
-            if batch.len() == BATCH_ROWS || bytes >= BATCH_BYTES {
-                flow = self.batch(file, std::mem::take(&mut batch));
-                bytes = 0;
-            }
-            if flow.is_break() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-        });
-        flow?;
-        self.batch(file, batch)?;
-        findings.into_iter().for_each(|finding| self.report.add(finding.file(&file.name)));
-        ControlFlow::Continue(())
+impl Encoder {
+    /// Reads every row, unless the folder `cache` holds the outcome. `progress` is told how many have been read.
+    /// A failure holds all that was found, grouped, errors first.
+    pub fn encode(
+        &self,
+        files: &[InputFile],
+        cache: Option<&Path>,
+        progress: &mut dyn FnMut(u64),
+    ) -> Result<Dataset, Findings> {
+        let key = || cache::key(&self.settings, files).ok();
+        let Some((folder, any_limit)) = cache.and_then(|folder| Some((folder, key()?))) else {
+            return Ok(self.make(files, progress)?.dataset);
+        };
+        // Accepting a job sets max_seq_len to its longest row. A limit that no row passes is therefore not in the key.
+        let this_limit = format!("{any_limit}-{}", self.length.limit);
+        let fits = |dataset: &Dataset| dataset.longest() <= self.length.limit;
+        let found = cache::load(folder, &any_limit).ok().filter(fits);
+        if let Some(dataset) = found.or_else(|| cache::load(folder, &this_limit).ok()) {
+            return Ok(dataset);
+        }
+        let made = self.make(files, progress)?;
+        // A file may have changed while it was read. A cache that cannot be written costs only time.
+        if key().as_ref() == Some(&any_limit) {
+            cache::store(folder, if made.overlong { &this_limit } else { &any_limit }, &made.dataset, made.files).ok();
+        }
+        Ok(made.dataset)
     }
 
-    fn batch(&mut self, file: &InputFile, rows: Vec<Row>) -> ControlFlow<Finding> {
-        let place = |finding: Finding, line| finding.file(&file.name).line(line);
-        let encode = |row: Row| {
-            let (line, mut notes) = (row.line, Vec::new());
-            match self.encoder.encode_row(row, &mut notes) {
-                Err(fatal) if fatal.code == TOO_MUCH_WORK => Err(place(fatal, line)),
-                encoded => Ok((line, encoded, notes)),
-            }
-        };
-        let outcomes = match rows.into_par_iter().map(encode).collect::<Result<Vec<_>, _>>() {
-            Ok(outcomes) => outcomes,
-            Err(fatal) => return ControlFlow::Break(fatal),
-        };
-        for (line, encoded, notes) in outcomes {
-            self.rows += 1;
-            match encoded {
-                Ok(encoded) => {
-                    notes.into_iter().for_each(|note| self.report.add(place(note, line)));
-                    if let Err(error) = self.store(encoded) {
-                        return ControlFlow::Break(cannot_store(error));
-                    }
+    fn make(&self, files: &[InputFile], progress: &mut dyn FnMut(u64)) -> Result<Made, Findings> {
+        let mut writer = DatasetWriter::new().map_err(cannot_store)?;
+        let mut blocks = self.length.block.map(Blocks::new);
+        let (mut raw_text, mut overlong) = (true, false);
+        let mut in_conversations = vec![false; self.chat.tokenizer.added_ids().max().map_or(0, |id| id as usize + 1)];
+        let mut keep = |row, encoded: Encoded| {
+            raw_text &= encoded.kind == Kind::Text;
+            overlong |= encoded.overlong;
+            for tokens in &encoded.sequences {
+                for &id in tokens.ids.iter().take_while(|_| encoded.kind == Kind::Conversation) {
+                    in_conversations.get_mut(id as usize).into_iter().for_each(|seen| *seen = true);
                 }
-                Err(fault) => self.report.add(place(self.skip_if_asked(fault), line)),
+                let stored = match &mut blocks {
+                    Some(blocks) => {
+                        blocks.push(row, &tokens.ids).iter().try_for_each(|(at, all)| writer.push(*at, all))
+                    }
+                    None => writer.push(row, tokens),
+                };
+                stored.map_err(cannot_store)?;
             }
+            Ok(())
+        };
+        let scan = Scan {
+            shapes: &self.shapes,
+            invalid_rows: self.invalid_rows,
+            convert: &|row, notes| self.encode_row(row, notes),
+            keep: &mut keep,
+            progress,
+        };
+        let Scanned { mut report, rows } = scan.run(files);
+        if let Some((row, tokens)) = blocks.and_then(|mut blocks| blocks.finish()) {
+            writer.push(row, &tokens).map_err(cannot_store)?;
         }
-        ControlFlow::Continue(())
-    }
+        if writer.is_empty() && !report.has_errors() {
+            let finding = Finding::error("no_rows", "The data has no row to train on", "Add at least one valid row.");
+            report.add(about_all(files, finding));
+        }
+        if report.has_errors() {
+            return Err(Findings(report.finish()));
+        }
 
-    fn store(&mut self, encoded: Encoded) -> io::Result<()> {
-        match encoded {
-            Encoded::Sequences(all) => all.iter().try_for_each(|tokens| self.writer.push(self.rows, tokens)),
-            Encoded::Stream(ids) => {
-                self.blocks.push(self.rows, &ids).iter().try_for_each(|(row, tokens)| self.writer.push(*row, tokens))
-            }
-        }
+        let (mut dataset, parts) = writer.finish().map_err(cannot_store)?;
+        let facts = &mut dataset.facts;
+        (facts.rows, facts.pairs, facts.raw_text) = (rows, self.shapes.pairs, raw_text);
+        facts.template_tokens = self.chat.tokenizer.added_ids().filter(|&id| in_conversations[id as usize]).collect();
+        facts.template_tokens.sort_unstable();
+        let duplicates = dataset.duplicates().map(|finding| about_all(files, finding));
+        dataset.facts.warnings = report.finish().into_iter().chain(duplicates).collect();
+        overlong |= dataset.warnings().iter().any(|skipped| skipped.code == CUT_OFF);
+        Ok(Made { dataset, files: parts, overlong })
     }
+}
 
-    fn skip_if_asked(&self, mut fault: Finding) -> Finding {
-        if self.encoder.invalid_rows == InvalidRows::Skip && fault.code != TOO_LONG {
-            fault.severity = Severity::Warning;
-            fault.message.insert_str(0, "Skipped: ");
-        }
-        fault
+fn about_all(files: &[InputFile], finding: Finding) -> Finding {
+    match files {
+        [file] => finding.file(&file.name),
+        _ => finding,
     }
 }
 

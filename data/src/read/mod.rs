@@ -2,12 +2,13 @@
 
 mod json;
 mod parquet;
+mod slice;
 mod source;
 mod table;
 mod text;
 
 use std::io::{self, BufRead};
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::path::PathBuf;
 
 use luthier_spec::Finding;
@@ -17,11 +18,21 @@ use serde_json::Value;
 use crate::limits;
 use source::Source;
 
+pub use slice::{Slice, selections};
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct InputFile {
     pub path: PathBuf,
     /// The user's name for the file. Findings show it, and its extension tells the format.
     pub name: String,
+    /// Takes only some of the rows.
+    pub slice: Option<Slice>,
+}
+
+impl InputFile {
+    pub fn new(path: impl Into<PathBuf>, name: impl Into<String>) -> Self {
+        Self { path: path.into(), name: name.into(), slice: None }
+    }
 }
 
 pub struct Row {
@@ -61,9 +72,24 @@ impl Row {
 type Sink<'a> = &'a mut dyn FnMut(Row) -> ControlFlow<()>;
 type KnowsColumn<'a> = &'a dyn Fn(&str) -> bool;
 
-/// Hands each row to `sink`, and returns what is to be said of the file as a whole.
-pub fn rows(file: &InputFile, knows_column: KnowsColumn, sink: Sink) -> Vec<Finding> {
-    read(file, knows_column, sink).unwrap_or_else(|error| vec![error])
+/// Hands the rows in `wanted`, counted from 0, to `sink`. Returns what is to be said of the file as a whole.
+pub fn rows(file: &InputFile, wanted: Range<u64>, knows_column: KnowsColumn, sink: Sink) -> Vec<Finding> {
+    if wanted.is_empty() {
+        return Vec::new();
+    }
+    let (mut seen, mut flow) = (0, ControlFlow::Continue(()));
+    let outcome = read(file, knows_column, &mut |row| {
+        if seen >= wanted.start {
+            flow = sink(row);
+        }
+        seen += 1;
+        if seen == wanted.end {
+            flow = ControlFlow::Break(());
+        }
+        flow
+    });
+    // A parser that is stopped in the middle of a document takes that for a fault.
+    outcome.unwrap_or_else(|error| if flow.is_break() { Vec::new() } else { vec![error] })
 }
 
 fn read(file: &InputFile, knows_column: KnowsColumn, sink: Sink) -> Result<Vec<Finding>, Finding> {

@@ -43,6 +43,12 @@ pub fn read(path: &Path, sink: Sink) -> Result<(), Finding> {
     Ok(())
 }
 
+/// None unless the file is Parquet.
+pub fn row_count(path: &Path) -> Option<u64> {
+    let file = File::open(path).ok()?;
+    guarded(|| SerializedFileReader::new(file)).ok()?.metadata().file_metadata().num_rows().try_into().ok()
+}
+
 /// Adds about the value's size to `bytes`.
 fn to_json(field: &Field, bytes: &mut usize) -> Value {
     *bytes += 4;

@@ -5,7 +5,9 @@ use luthier_spec::{Columns, Finding};
 use minijinja::{Environment, ErrorKind, UndefinedBehavior, Value};
 
 use super::fields::{Field, Fields, normalise};
-use super::{ANSWER, BOOKKEEPING, Example, LABELS, MESSAGES, SYSTEM, TEXT, is_for_training, is_metadata};
+use super::{
+    ANSWER, BOOKKEEPING, CHOSEN, Example, LABELS, MESSAGES, REJECTED, SYSTEM, TEXT, is_for_training, is_metadata,
+};
 use crate::conversation::{Conversation, Message, Role};
 use crate::report::{invalid_row, quote, quote_all};
 use crate::template::{jinja, too_much_work};
@@ -29,6 +31,8 @@ impl Mapping {
             ("prompt", &columns.prompt),
             ("completion", &columns.completion),
             ("text", &columns.text),
+            ("chosen", &columns.chosen),
+            ("rejected", &columns.rejected),
         ];
         for (part, source) in parts.into_iter().filter_map(|(part, source)| Some((part, source.as_ref()?))) {
             let invalid = |cause: String| {
@@ -79,6 +83,10 @@ impl Mapping {
         }
         let mut messages = Vec::from_iter(system.map(|system| Message::new(Role::System, system)));
         messages.push(super::prompt(render("prompt")?.unwrap_or_default())?);
+        if let (Some(chosen), Some(rejected)) = (render("chosen")?, render("rejected")?) {
+            let answers = [chosen, rejected].map(|answer| vec![Message::new(Role::Assistant, answer)]);
+            return super::pairs::answered(Conversation { messages, tools: Vec::new() }, answers);
+        }
         messages.push(Message::new(Role::Assistant, render("completion")?.unwrap_or_default()));
         Ok(Example::Conversation(Conversation { messages, tools: Vec::new() }))
     }
@@ -119,12 +127,8 @@ pub fn remedy(fields: &Fields) -> String {
     if columns.iter().filter(|field| !is_metadata(&field.key)).count() > 1 || !fields.names(LABELS) {
         columns.retain(|field| !is_metadata(&field.key));
     }
-    let mut remove = |keys: &[&str]| {
-        let index = keys.iter().find_map(|key| columns.iter().position(|field| field.key == *key))?;
-        Some(columns.remove(index))
-    };
-    let system = remove(SYSTEM).map(|field| format!("system: {}, ", template(&[field]))).unwrap_or_default();
-    let named_answer = remove(ANSWER).or_else(|| remove(LABELS));
+    let system = system_setting(&mut columns);
+    let named_answer = remove(&mut columns, ANSWER).or_else(|| remove(&mut columns, LABELS));
     if named_answer.is_some() && columns.iter().any(|field| is_for_training(&field.key)) {
         columns.retain(|field| is_for_training(&field.key));
     }
@@ -140,6 +144,31 @@ pub fn remedy(fields: &Fields) -> String {
     let raw = fields.iter().find(|field| TEXT.contains(&&*field.key));
     let raw = raw.map(|field| format!("; or train on the raw text alone with {}", as_text(field))).unwrap_or_default();
     format!("Say in the spec what the columns mean, such as {mapping}{raw}.")
+}
+
+/// The same for DPO. Answers that have no telling names are taken to be the last two columns.
+pub fn pair_remedy(fields: &Fields) -> String {
+    let is_text = |field: &&Field| field.value.is_string() && !is_metadata(&field.key);
+    let mut columns: Vec<&Field> = fields.iter().filter(is_text).take(12).collect();
+    let system = system_setting(&mut columns);
+    let (chosen, rejected) = (remove(&mut columns, CHOSEN), remove(&mut columns, REJECTED));
+    match (rejected.or_else(|| columns.pop()), chosen.or_else(|| columns.pop())) {
+        (Some(rejected), Some(chosen)) if !columns.is_empty() => {
+            let (prompt, chosen, rejected) = (template(&columns), template(&[chosen]), template(&[rejected]));
+            let mapping = format!("{system}prompt: {prompt}, chosen: {chosen}, rejected: {rejected}");
+            format!("Say in the spec what the columns mean, such as `data: {{columns: {{{mapping}}}}}`.")
+        }
+        _ => "Give each row `prompt`, `chosen` and `rejected`, or set `method: {type: supervised}`.".into(),
+    }
+}
+
+fn remove<'a>(columns: &mut Vec<&'a Field>, keys: &[&str]) -> Option<&'a Field> {
+    let index = keys.iter().find_map(|key| columns.iter().position(|field| field.key == *key))?;
+    Some(columns.remove(index))
+}
+
+fn system_setting(columns: &mut Vec<&Field>) -> String {
+    remove(columns, SYSTEM).map(|field| format!("system: {}, ", template(&[field]))).unwrap_or_default()
 }
 
 /// A quoted YAML string that joins the columns.

@@ -1,7 +1,7 @@
 //! A row's fields, found by name whatever its case and spacing, with a record of which were used.
 
 use luthier_spec::Finding;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::report::{invalid_row, quote};
 
@@ -23,6 +23,10 @@ pub fn normalise(name: &str) -> String {
 }
 
 impl Field {
+    fn new((name, value): (String, Value)) -> Self {
+        Self { key: normalise(&name), name, value, used: false }
+    }
+
     /// Tables give every row every column, so an empty field counts as absent.
     fn is_available(&self) -> bool {
         !self.used
@@ -41,8 +45,7 @@ impl Field {
 
 impl Fields {
     pub fn new(row: Vec<(String, Value)>) -> Result<Self, Finding> {
-        let field = |(name, value): (String, Value)| Field { key: normalise(&name), name, value, used: false };
-        let fields: Vec<Field> = row.into_iter().map(field).collect();
+        let fields: Vec<Field> = row.into_iter().map(Field::new).collect();
         let mut keys: Vec<&str> = fields.iter().map(|field| &*field.key).filter(|key| !key.is_empty()).collect();
         keys.sort_unstable();
         if let Some(pair) = keys.windows(2).find(|pair| pair[0] == pair[1]) {
@@ -50,6 +53,10 @@ impl Fields {
             return Err(Finding::error("duplicate_column", message, "Rename or remove one of them."));
         }
         Ok(Self(fields))
+    }
+
+    pub fn extend(&mut self, more: Map<String, Value>) {
+        self.0.extend(more.into_iter().map(Field::new));
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Field> {
@@ -99,6 +106,11 @@ impl Fields {
     pub fn take_if_list(&mut self, keys: &[&str]) -> Option<Vec<Value>> {
         self.find(keys).filter(|&index| self.0[index].value.is_array())?;
         self.take(keys)?.value.as_array_mut().map(std::mem::take)
+    }
+
+    pub fn take_if_object(&mut self, keys: &[&str]) -> Option<Map<String, Value>> {
+        self.find(keys).filter(|&index| self.0[index].value.is_object())?;
+        self.take(keys)?.value.as_object_mut().map(std::mem::take)
     }
 
     fn take(&mut self, keys: &[&str]) -> Option<&mut Field> {

@@ -10,14 +10,18 @@ use crate::report::{invalid_row, quote};
 /// Fields that templates read, or that say nothing about training.
 const EXPECTED_FIELDS: &[&str] = &["name", "tool_call_id", "id", "annotations"];
 
-pub fn extend(messages: &mut Vec<Message>, list: Vec<Value>) -> Result<(), Finding> {
-    for (index, value) in list.into_iter().enumerate() {
-        messages.push(message(value).map_err(|mut finding| {
+pub fn parse(list: Vec<Value>) -> Result<Vec<Message>, Finding> {
+    let numbered = |(index, value)| {
+        message(value).map_err(|mut finding| {
             finding.message = format!("Message {} {}", index + 1, finding.message);
             finding
-        })?);
-    }
-    Ok(())
+        })
+    };
+    list.into_iter().enumerate().map(numbered).collect()
+}
+
+pub fn is_answer(value: &Value) -> bool {
+    message(value.clone()).is_ok_and(|message| message.role == Role::Assistant)
 }
 
 pub fn check(conversation: &Conversation, notes: &mut Vec<Finding>) -> Result<(), Finding> {

@@ -3,14 +3,16 @@
 mod columns;
 mod fields;
 mod messages;
+mod pairs;
 mod ready;
 
 use chrono::NaiveDate;
-use luthier_spec::{Columns, Finding};
+use luthier_spec::{Finding, JobSpec, MethodType};
 use serde_json::Value;
 
 use crate::conversation::{Conversation, Message, Role};
 use crate::dataset::Tokens;
+use crate::limits;
 use crate::report::{invalid_row, quote, quote_all};
 use columns::Mapping;
 use fields::{Fields, normalise};
@@ -23,7 +25,8 @@ const PROMPT: &[&str] = &["instruction", "prompt", "question", "query", "problem
 const DETAIL: &[&str] = &["input", "context"];
 const ANSWER: &[&str] = &["completion", "output", "response", "answer", "assistant", "solution"];
 const TEXT: &[&str] = &["text"];
-const PREFERENCE: &[&str] = &["chosen", "rejected", "preferred_output", "non_preferred_output"];
+const CHOSEN: &[&str] = &["chosen", "preferred_output", "chosen_response", "preferred"];
+const REJECTED: &[&str] = &["rejected", "non_preferred_output", "rejected_response", "non_preferred"];
 /// These look meant for training too, so a row whose shape has no use for one is refused.
 #[rustfmt::skip]
 const OTHER_TRAINING: &[&str] = &[
@@ -47,15 +50,23 @@ pub enum Example {
     Conversation(Conversation),
     Text(String),
     Tokens(Tokens),
+    /// The chosen side, then the rejected one.
+    Pair([Conversation; 2]),
+    /// Two raw texts that begin with the same prompt.
+    TextPair([String; 2]),
 }
 
+#[derive(Default)]
 pub struct Shapes {
     mapping: Option<Mapping>,
+    /// Whether the job trains on preference pairs.
+    pub pairs: bool,
 }
 
 impl Shapes {
-    pub fn new(columns: Option<&Columns>, date: NaiveDate) -> Result<Self, Finding> {
-        Ok(Self { mapping: columns.map(|columns| Mapping::new(columns, date)).transpose()? })
+    pub fn new(spec: &JobSpec, date: NaiveDate) -> Result<Self, Finding> {
+        let mapping = spec.data.columns.as_ref().map(|columns| Mapping::new(columns, date)).transpose()?;
+        Ok(Self { mapping, pairs: spec.method.kind == MethodType::Dpo })
     }
 
     /// Whether a table's cell reads as the name of a column, which is how its header is found.
@@ -68,14 +79,23 @@ impl Shapes {
         let mut fields = Fields::new(row)?;
         let example = match &self.mapping {
             Some(mapping) => mapping.apply(&mut fields)?,
+            None if fields.has(CHOSEN) || fields.has(REJECTED) => pairs::pair(&mut fields)?,
+            None if self.pairs => return Err(not_a_pair(&fields)),
             None => by_names(&mut fields)?,
         };
-        match &example {
-            Example::Conversation(conversation) => messages::check(conversation, notes)?,
-            Example::Text(text) if text.trim().is_empty() => {
-                return Err(invalid_row("empty_text", "The row's text is empty", "Fill it in"));
+        match (&example, self.pairs) {
+            (Example::Pair(_) | Example::TextPair(_), false) => {
+                let message = "The row is a preference pair, and the job's method is supervised";
+                return Err(Finding::error("preference_pairs", message, "Set `method: {type: dpo}`.").param("method"));
             }
-            _ => {}
+            (Example::Pair([chosen, rejected]), true) => {
+                messages::check(chosen, notes)?;
+                messages::check(rejected, &mut Vec::new())?;
+            }
+            (Example::TextPair(_), true) => {}
+            (_, true) => return Err(not_a_pair(&fields)),
+            (Example::Conversation(conversation), false) => messages::check(conversation, notes)?,
+            (Example::Text(_) | Example::Tokens(_), false) => {}
         }
         self.check_unused(&fields, &example, notes)?;
         Ok(example)
@@ -91,7 +111,8 @@ impl Shapes {
         let meant = unused.iter().find(|field| (raw_text && !is_metadata(&field.key)) || is_for_training(&field.key));
         if let Some(field) = meant.filter(|_| self.mapping.is_none()) {
             let message = format!("{} looks meant for training, and would be ignored", quote(&field.name));
-            return Err(Finding::error("unused_column", message, columns::remedy(fields)).param("data.columns"));
+            let remedy = if self.pairs { columns::pair_remedy(fields) } else { columns::remedy(fields) };
+            return Err(Finding::error("unused_column", message, remedy).param("data.columns"));
         }
         if !unused.is_empty() {
             let message = format!("Not trained: {}", quote_all(unused.iter().map(|field| &*field.name)));
@@ -101,8 +122,27 @@ impl Shapes {
     }
 }
 
+/// A conversation that awaits its answer, from the `messages` and `tools` of a request.
+pub fn request(messages: &Value, tools: Option<&Value>) -> Result<Conversation, Finding> {
+    let invalid = |message: String| {
+        Finding::error("invalid_message", message, "Send text messages as OpenAI's API takes them.").param("messages")
+    };
+    let list = messages.as_array().filter(|list| (1..limits::MESSAGES).contains(&list.len()));
+    let list = list.ok_or_else(|| invalid(format!("`messages` is not a list of 1 to {}", limits::MESSAGES - 1)))?;
+    let messages = messages::parse(list.clone()).map_err(|finding| invalid(finding.message))?;
+    Ok(Conversation { messages, tools: tools.and_then(Value::as_array).cloned().unwrap_or_default() })
+}
+
+fn not_a_pair(fields: &Fields) -> Finding {
+    let names = quote_all(fields.iter().map(|field| &*field.name));
+    let message = format!("The job's method is dpo, and the fields {names} are not a preference pair");
+    Finding::error("not_a_pair", message, columns::pair_remedy(fields)).param("data.columns")
+}
+
 fn is_for_training(key: &str) -> bool {
-    [MESSAGES, SYSTEM, PROMPT, DETAIL, ANSWER, TEXT, PREFERENCE, OTHER_TRAINING].iter().any(|keys| keys.contains(&key))
+    [MESSAGES, SYSTEM, PROMPT, DETAIL, ANSWER, TEXT, CHOSEN, REJECTED, OTHER_TRAINING]
+        .iter()
+        .any(|keys| keys.contains(&key))
 }
 
 fn is_metadata(key: &str) -> bool {
@@ -112,23 +152,19 @@ fn is_metadata(key: &str) -> bool {
 
 /// Published sets often keep a copy of the first question, or of the whole exchange, in a column of its own.
 fn repeats(value: &Value, example: &Example) -> bool {
-    let (Some(text), Example::Conversation(conversation)) = (value.as_str(), example) else { return false };
+    let (Example::Conversation(conversation) | Example::Pair([conversation, _])) = example else { return false };
+    let Some(text) = value.as_str() else { return false };
     let contents = || conversation.messages.iter().map(|message| message.content.trim());
     contents().any(|content| content == text.trim()) || contents().flat_map(str::lines).all(|line| text.contains(line))
 }
 
 fn by_names(fields: &mut Fields) -> Result<Example, Finding> {
-    if fields.has(PREFERENCE) {
-        let message = "The row is a preference pair, which needs method dpo, and that is not available";
-        let remedy = "To train on the preferred answers alone, write each as the last of the row's `messages`.";
-        return Err(Finding::error("preference_pairs", message, remedy));
-    }
     if fields.has(&["input_ids"]) {
         return ready::tokens(fields).map(Example::Tokens);
     }
     let has_exchange = fields.names(PROMPT) && fields.names(ANSWER);
     if fields.has(MESSAGES) || (has_exchange && (fields.has(PROMPT) || fields.has(ANSWER))) {
-        return conversation(fields).map(Example::Conversation);
+        return conversation(fields, exchange).map(Example::Conversation);
     }
     if fields.names(TEXT) {
         return Ok(Example::Text(fields.take_text(TEXT)?.unwrap_or_default()));
@@ -137,24 +173,43 @@ fn by_names(fields: &mut Fields) -> Result<Example, Finding> {
     Err(Finding::error("unknown_columns", message, columns::remedy(fields)).param("data.columns"))
 }
 
-fn conversation(fields: &mut Fields) -> Result<Conversation, Finding> {
+/// A row without a list of messages has its turns read by `otherwise`.
+fn conversation(
+    fields: &mut Fields,
+    otherwise: fn(&mut Fields, &mut Vec<Message>) -> Result<(), Finding>,
+) -> Result<Conversation, Finding> {
     let mut turns = Vec::from_iter(fields.take_text(SYSTEM)?.map(|system| Message::new(Role::System, system)));
-    let mut bare_tools = fields.has(&["functions"]);
+    let mut sharegpt = false;
     if let Some(list) = fields.take_list(MESSAGES)? {
-        bare_tools |= list.iter().any(|message| message.get("from").is_some());
-        messages::extend(&mut turns, list)?;
+        sharegpt = list.iter().any(|message| message.get("from").is_some());
+        turns.extend(messages::parse(list)?);
     } else {
-        exchange(fields, &mut turns)?;
+        otherwise(fields, &mut turns)?;
     }
+    Ok(Conversation { messages: turns, tools: tools(fields, sharegpt)? })
+}
+
+/// ShareGPT's tools, and OpenAI's older `functions`, are bare schemas.
+fn tools(fields: &mut Fields, sharegpt: bool) -> Result<Vec<Value>, Finding> {
+    let bare = sharegpt || fields.has(&["functions"]);
     let mut tools = fields.take_list(&["tools", "functions"])?.unwrap_or_default();
-    for tool in tools.iter_mut().filter(|tool| bare_tools && tool.get("function").is_none()) {
+    for tool in tools.iter_mut().filter(|tool| bare && tool.get("function").is_none()) {
         *tool = serde_json::json!({"type": "function", "function": tool.take()});
     }
-    Ok(Conversation { messages: turns, tools })
+    Ok(tools)
 }
 
 /// A prompt and its answer, each a text or, as TRL has it, a list of messages.
 fn exchange(fields: &mut Fields, turns: &mut Vec<Message>) -> Result<(), Finding> {
+    question(fields, turns)?;
+    match fields.take_if_list(ANSWER) {
+        Some(list) => turns.extend(messages::parse(list)?),
+        None => turns.push(Message::new(Role::Assistant, fields.take_text(ANSWER)?.unwrap_or_default())),
+    }
+    Ok(())
+}
+
+fn question(fields: &mut Fields, turns: &mut Vec<Message>) -> Result<(), Finding> {
     for pair in fields.take_list(&["history"])?.unwrap_or_default() {
         let (question, answer): (String, String) = serde_json::from_value(pair).map_err(|_| {
             invalid_row("invalid_field", "`history` is not a list of pairs", "Write it as [[question, answer], ...]")
@@ -162,16 +217,10 @@ fn exchange(fields: &mut Fields, turns: &mut Vec<Message>) -> Result<(), Finding
         turns.extend([Message::new(Role::User, question), Message::new(Role::Assistant, answer)]);
     }
     if let Some(list) = fields.take_if_list(PROMPT) {
-        let start = turns.len();
-        messages::extend(turns, list)?;
-        turns[start..].iter_mut().for_each(|message| message.weighted = false);
+        turns.extend(messages::parse(list)?.into_iter().map(|message| Message { weighted: false, ..message }));
     } else {
         let parts: Vec<String> = [fields.take_text(PROMPT)?, fields.take_text(DETAIL)?].into_iter().flatten().collect();
         turns.push(prompt(parts.join("\n\n"))?);
-    }
-    match fields.take_if_list(ANSWER) {
-        Some(list) => messages::extend(turns, list)?,
-        None => turns.push(Message::new(Role::Assistant, fields.take_text(ANSWER)?.unwrap_or_default())),
     }
     Ok(())
 }

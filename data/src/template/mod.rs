@@ -79,6 +79,10 @@ impl Template {
         self.source.joined
     }
 
+    pub fn sources(&self) -> [Option<&String>; 2] {
+        [Some(&self.source.default), self.source.tool_use.as_ref()]
+    }
+
     pub fn export(&self, tokenizer: &Tokenizer, to: &Path) -> io::Result<()> {
         let template = self.source.to_config(&self.prelude);
         if let Some(source) = template.as_ref().and_then(|template| template.as_str()) {
@@ -94,13 +98,32 @@ impl Template {
         tokenizer: &Tokenizer,
         notes: &mut Vec<Finding>,
     ) -> Result<Rendered, Finding> {
+        Ok(self.render_in_some_form(&mut conversation, tokenizer, notes)?.1)
+    }
+
+    /// The text that asks for an answer, with the messages in the form in which they would be trained.
+    pub fn prompt(&self, mut conversation: Conversation, tokenizer: &Tokenizer) -> Result<String, Finding> {
+        conversation.messages.push(Message::new(Role::Assistant, "The answer"));
+        let (form, _) = self.render_in_some_form(&mut conversation, tokenizer, &mut Vec::new())?;
+        conversation.messages.pop();
+        let fuel = Cell::new(limits::ROW_FUEL);
+        let renderer = Renderer { template: self, form, tools: tools_value(&conversation), fuel: &fuel };
+        renderer.render(&renderer.values(&conversation.messages), true)
+    }
+
+    fn render_in_some_form(
+        &self,
+        conversation: &mut Conversation,
+        tokenizer: &Tokenizer,
+        notes: &mut Vec<Finding>,
+    ) -> Result<(Form, Rendered), Finding> {
         if self.lifts_reasoning {
             conversation.messages.iter_mut().for_each(Message::lift_reasoning);
         }
         let fuel = Cell::new(limits::ROW_FUEL);
         let mut attempt = |form| {
-            let renderer = Renderer { template: self, form, tools: tools_value(&conversation), fuel: &fuel };
-            answers::find(&renderer, &conversation, tokenizer, notes)
+            let renderer = Renderer { template: self, form, tools: tools_value(conversation), fuel: &fuel };
+            Ok::<_, Finding>((form, answers::find(&renderer, conversation, tokenizer, notes)?))
         };
         let mut failure = match attempt(Form::Standard) {
             Err(failure) if failure.code != TOO_MUCH_WORK => failure,

@@ -7,7 +7,7 @@ use luthier_spec::{ChatTemplate, Finding};
 use serde_json::{Value, json};
 
 use crate::report::quote;
-use crate::tokenizer::Tokenizer;
+use crate::tokenizer::{JOINS_MESSAGES, Tokenizer};
 
 pub const TEMPLATE_FILE: &str = "chat_template.jinja";
 
@@ -37,8 +37,9 @@ impl Source {
             let bos = if tokenizer.prefix.is_empty() { "" } else { "{{- bos_token -}}\n" };
             only([heading, bos, include_str!("builtin.jinja")].concat())
         };
+        let joined = || Self { joined: true, ..only(JOINED.into()) };
         Ok(match choice {
-            ChatTemplate::None => Self { joined: true, ..only(JOINED.into()) },
+            ChatTemplate::None => joined(),
             ChatTemplate::Source(name) if name == "plain" => builtin(PLAIN),
             ChatTemplate::Source(name) if name == "chatml" => builtin(CHATML),
             ChatTemplate::Source(source) if source.contains("{{") => only(source.clone()),
@@ -52,7 +53,8 @@ impl Source {
                         .map_err(|error| super::invalid_template(format!("{file} cannot be read: {error}")))
                 };
                 let tool_use = read("tool_use", "additional_chat_templates/tool_use.jinja")?;
-                Self { tool_use, ..read("default", TEMPLATE_FILE)?.map_or_else(|| builtin(PLAIN), only) }
+                let lacking = || if tokenizer.config.contains_key(JOINS_MESSAGES) { joined() } else { builtin(PLAIN) };
+                Self { tool_use, ..read("default", TEMPLATE_FILE)?.map_or_else(lacking, only) }
             }
         })
     }

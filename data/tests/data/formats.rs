@@ -75,7 +75,7 @@ fn faults_in_a_file_name_their_line() {
         ("a.csv", b"prompt,completion\nQ,A\nGr\xf6\xdfe,A\n", ("invalid_encoding", 3)),
         ("a.csv", b"Q,A\nR,answer\nS,C\n", ("unknown_columns", 2)),
         ("a.txt", b"One\nGr\xf6\xdfe\n", ("invalid_encoding", 2)),
-        ("a.json", b"[\n{\"text\": \"A\"},\n{\n\"text\": \"\"\n}]", ("empty_text", 3)),
+        ("a.json", b"[\n{\"text\": \"A\"},\n{\n\"text\": [1]\n}]", ("invalid_field", 3)),
         ("a.json", b"[\n{\"text\": \"A\"}\n{\"text\": \"B\"}]", ("invalid_json", 3)),
         ("a.jsonl", b"{\"text\": \"A\"}\n\"B\"", ("invalid_json", 2)),
         ("a.jsonl", b"\n", ("no_rows", 0)),

@@ -1,9 +1,13 @@
+mod cache;
 mod formats;
 mod lengths;
 mod limits;
+mod pairs;
 mod pitfalls;
 mod properties;
+mod reports;
 mod schedule;
 mod shapes;
 mod support;
 mod templates;
+mod tokenizers;

@@ -76,6 +76,24 @@ fn remembered_words_give_the_librarys_tokens() {
 }
 
 #[test]
+fn remembered_pieces_give_the_librarys_tokens() {
+    let mut random = StdRng::seed_from_u64(5);
+    let joints = ["<s>", "<|end|>", "<b>", " the top is ", "▁", " <pad> "];
+    let mut text = || [text(&mut random), text(&mut random)].join(joints.choose(&mut random).unwrap());
+    let texts: Vec<String> = (0..200).map(|_| text()).collect();
+    for (job, case) in crate::tokenizers::cases().1 {
+        let (encoder, exported) = (job.open().unwrap(), tempfile::tempdir().unwrap());
+        encoder.export(exported.path()).unwrap();
+        let library = tokenizers::Tokenizer::from_file(exported.path().join("tokenizer.json")).unwrap();
+        for text in &texts {
+            let expected = library.encode(text.as_str(), true).unwrap();
+            let setup = [&case["vocabulary"], &case["model_type"], &case["config"]];
+            assert_eq!(encoder.chat().text_prompt(text).unwrap(), expected.get_ids(), "{text:?} {setup:?}");
+        }
+    }
+}
+
+#[test]
 fn exactly_the_answers_are_trained() {
     let mut random = StdRng::seed_from_u64(2);
     let job = Job::new()

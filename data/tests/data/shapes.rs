@@ -53,7 +53,6 @@ fn no_field_is_ignored_in_silence() {
         (json!({"text": "Q", "label_id": 3}), "unused_column"),
         (json!({"text": "Q", "mood": "glad"}), "unused_column"),
         (json!({"prompt": "Q", "chosen": "A", "rejected": "B"}), "preference_pairs"),
-        (json!({"input": {}, "preferred_output": [1], "non_preferred_output": [2]}), "preference_pairs"),
         (json!({"prompt": "Q", "Prompt": "R", "completion": "A"}), "duplicate_column"),
     ] {
         assert_eq!(job.refusal(&[row]).code, code);
@@ -121,7 +120,7 @@ fn several_findings_offer_one_setting() {
 fn duplicates_and_overlap_are_counted() {
     let job = Job::new();
     let training = job.encode(&[chat(&["Q", "A"]), chat(&["R", "B"]), chat(&["Q", "A"])]);
-    assert_contains(&training.warnings()[0].message, "1 of 3 rows");
+    assert_contains(&training.warnings()[0].message, "1 of 3 rows repeat an earlier row exactly, as row 3 does row 1");
     let overlap = job.encode(&[chat(&["S", "C"]), chat(&["R", "B"])]).overlap_with(&training).unwrap();
     assert_contains(&overlap.message, "1 of 2 validation rows are also trained on, row 2 first");
     assert_eq!(job.encode(&[chat(&["S", "C"])]).overlap_with(&training), None);

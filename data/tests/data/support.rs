@@ -2,7 +2,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use chrono::NaiveDate;
-use luthier_data::{Dataset, Encoder, InputFile, ModelLimits};
+use luthier_data::{Dataset, Encoder, InputFile, ModelLimits, Sequence};
 use luthier_spec::{Finding, JobSpec};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -57,7 +57,11 @@ impl Job {
         for name in ["tokenizer.json", "tokenizer_config.json"] {
             fs::copy(fixture(model).join(name), folder.path().join(name)).unwrap();
         }
-        Self { model: folder, limits: ModelLimits { embedding_rows: 512, context: 4096 }, settings: json!({}) }
+        Self {
+            model: folder,
+            limits: ModelLimits { embedding_rows: 512, context: 4096, extrapolates: false },
+            settings: json!({}),
+        }
     }
 
     pub fn edit(self, file: &str, key: &str, value: impl Into<Value>) -> Self {
@@ -77,6 +81,11 @@ impl Job {
         self
     }
 
+    pub fn method(mut self, kind: &str) -> Self {
+        self.settings["method"]["type"] = kind.into();
+        self
+    }
+
     pub fn max_seq_len(mut self, limit: usize) -> Self {
         self.settings["hyperparameters"]["max_seq_len"] = limit.into();
         self
@@ -86,7 +95,8 @@ impl Job {
     pub fn paste(mut self, finding: &Finding) -> Self {
         let offer = finding.remedy.rsplit("together").next().unwrap();
         let yaml = offer.split('`').find(|part| part.starts_with("data: ")).unwrap();
-        let pasted = JobSpec::from_yaml(&format!("model: m\ntraining_file: t\n{yaml}")).unwrap();
+        let method = json!(spec(self.settings.clone()).method);
+        let pasted = JobSpec::from_yaml(&format!("model: m\ntraining_file: t\nmethod: {method}\n{yaml}")).unwrap();
         self.settings["data"] = serde_json::to_value(pasted.data).unwrap();
         self
     }
@@ -97,9 +107,9 @@ impl Job {
     }
 
     pub fn read(&self, name: &str, bytes: impl AsRef<[u8]>) -> Result<Dataset, Vec<Finding>> {
-        let file = InputFile { path: self.model.path().join("upload"), name: name.into() };
+        let file = InputFile::new(self.model.path().join("upload"), name);
         fs::write(&file.path, bytes).unwrap();
-        self.open().map_err(|finding| vec![finding])?.encode(&[file]).map_err(|findings| findings.0)
+        self.open().map_err(|finding| vec![finding])?.encode(&[file], None, &mut |_| {}).map_err(|findings| findings.0)
     }
 
     pub fn encode(&self, rows: &[Value]) -> Dataset {
@@ -119,8 +129,7 @@ impl Job {
     /// Each sequence's text, with the trained parts in «».
     pub fn show_all(&self, dataset: &Dataset) -> Vec<String> {
         let encoder = self.open().unwrap();
-        let show = |index| {
-            let sequence = dataset.sequence(index);
+        let show = |sequence: Sequence| {
             let mut rest = sequence.tokens;
             let runs = sequence.trained.chunk_by(|a, b| a == b).map(|run| {
                 let text = encoder.decode(rest.split_off(..run.len()).unwrap()).unwrap();
@@ -128,7 +137,7 @@ impl Job {
             });
             runs.collect()
         };
-        (0..dataset.len()).map(show).collect()
+        (0..dataset.len()).flat_map(|index| dataset.item(index)).map(show).collect()
     }
 
     pub fn show(&self, row: Value) -> String {

@@ -1,0 +1,86 @@
+//! Preference pairs, as OpenAI, TRL and ShareGPT write them.
+
+use luthier_spec::Finding;
+use serde_json::Value;
+
+use super::fields::Fields;
+use super::{CHOSEN, Example, MESSAGES, PROMPT, REJECTED, SYSTEM, messages};
+use crate::conversation::{Conversation, Message, Role};
+use crate::report::invalid_row;
+
+/// One side of a pair.
+enum Side {
+    Text(String),
+    Messages(Vec<Value>),
+}
+
+pub fn pair(fields: &mut Fields) -> Result<Example, Finding> {
+    let (chosen, rejected) = (side(fields, CHOSEN)?, side(fields, REJECTED)?);
+    // OpenAI keeps the prompt's fields one level down.
+    if let Some(input) = fields.take_if_object(&["input"]) {
+        fields.extend(input);
+    }
+    let has_prompt = fields.has(MESSAGES) || fields.has(PROMPT);
+    let (prompt, sides) = match (chosen, rejected) {
+        (Side::Text(chosen), Side::Text(rejected)) if !fields.names(PROMPT) && !has_prompt && !fields.has(SYSTEM) => {
+            return Ok(Example::TextPair([chosen, rejected]));
+        }
+        (Side::Messages(mut chosen), Side::Messages(mut rejected))
+            if !chosen.iter().take(1).any(messages::is_answer) =>
+        {
+            pass_over_copies(fields, &chosen);
+            // Each side is a whole conversation. The prompt is what they share, up to the last answer at most.
+            let most = chosen.len().min(rejected.len()) - 1;
+            let shared = chosen.iter().zip(&rejected).take(most).take_while(|(a, b)| a == b).count();
+            let sides = [chosen.split_off(shared), rejected.split_off(shared)].map(Side::Messages);
+            (shared_prompt(fields, chosen)?, sides)
+        }
+        _ if !has_prompt => return Err(invalid_row("empty_prompt", "The pair has no prompt", "Add a `prompt`")),
+        (chosen, rejected) => (super::conversation(fields, super::question)?, [chosen, rejected]),
+    };
+    let [chosen, rejected] = sides.map(|side| match side {
+        Side::Text(text) => Ok(vec![Message::new(Role::Assistant, text)]),
+        Side::Messages(list) => messages::parse(list),
+    });
+    answered(prompt, [chosen?, rejected?])
+}
+
+/// Two conversations that go on from one prompt, in which only what follows the prompt is trained.
+pub fn answered(mut prompt: Conversation, answers: [Vec<Message>; 2]) -> Result<Example, Finding> {
+    let is_answer = |message: Option<&Message>| message.is_some_and(|message| message.role == Role::Assistant);
+    if prompt.messages.is_empty() || !answers.iter().all(|side| is_answer(side.first()) && is_answer(side.last())) {
+        let message = "The two sides are not two answers to one prompt";
+        return Err(invalid_row("invalid_pair", message, "Let them differ only from an assistant message on"));
+    }
+    prompt.messages.iter_mut().for_each(|message| message.weighted = false);
+    Ok(Example::Pair(answers.map(|answer| {
+        let mut side = prompt.clone();
+        side.messages.extend(answer);
+        side
+    })))
+}
+
+fn side(fields: &mut Fields, keys: &[&str]) -> Result<Side, Finding> {
+    if let Some(list) = fields.take_if_list(keys) {
+        return Ok(Side::Messages(list));
+    }
+    if let Some(message) = fields.take_if_object(keys) {
+        return Ok(Side::Messages(vec![message.into()]));
+    }
+    let missing = || invalid_row("empty_answer", format!("The pair has no {} answer", keys[0]), "Fill it in");
+    fields.take_text(keys)?.map(Side::Text).ok_or_else(missing)
+}
+
+/// Published sets keep the chosen conversation, or its start, a second time.
+fn pass_over_copies(fields: &mut Fields, chosen: &[Value]) {
+    let copies = fields.unused().filter(|field| field.value.as_array().is_some_and(|list| chosen.starts_with(list)));
+    for key in copies.map(|field| field.key.clone()).collect::<Vec<_>>() {
+        fields.read(&key);
+    }
+}
+
+fn shared_prompt(fields: &mut Fields, shared: Vec<Value>) -> Result<Conversation, Finding> {
+    let mut turns = Vec::from_iter(fields.take_text(SYSTEM)?.map(|system| Message::new(Role::System, system)));
+    turns.extend(messages::parse(shared)?);
+    Ok(Conversation { messages: turns, tools: super::tools(fields, false)? })
+}
