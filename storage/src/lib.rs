@@ -1,7 +1,9 @@
 //! Where bytes come from and go to: object storage, the Hugging Face Hub and local files.
 
+mod access;
 mod archive;
 mod error;
+pub mod history;
 mod hub;
 pub mod keys;
 mod model;
@@ -9,9 +11,9 @@ mod object;
 mod source;
 mod store;
 
+pub use access::Access;
 pub use error::Error;
-pub use hub::Hub;
-pub use model::{Model, OnDownload};
+pub use model::{Fingerprint, Model, OnDownload};
 pub use object::{CheckpointFiles, Object, StoredFile};
-pub use source::{Source, find_files};
+pub use source::{Data, DataFile, Source, TRANSFERS_AT_ONCE, find_files, is_archive, unzip};
 pub use store::Storage;
