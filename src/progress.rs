@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
-use luthier_spec::{Metrics, printable};
+use luthier_spec::{Finding, Metrics, Sample, printable};
 use luthier_storage::OnDownload;
 
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
@@ -20,7 +20,7 @@ pub struct Steps {
 impl Steps {
     pub fn advance(&mut self, metrics: &Metrics) {
         let bar = self.bar.get_or_insert_with(|| {
-            let style = style("{bar:24.cyan/blue} {msg}  {eta} left");
+            let style = style("{bar:24.cyan/blue} {eta} left  {wide_msg}");
             let bar = ProgressBar::new(metrics.total_steps).with_style(style).with_position(metrics.step);
             bar.reset_eta();
             bar
@@ -44,24 +44,65 @@ impl Steps {
 
 pub fn describe(metrics: &Metrics) -> String {
     let Metrics { step, total_steps, train_loss, tokens_per_second, .. } = metrics;
-    let validation = metrics.valid_loss.map(|loss| format!("  validation loss {loss:.4}")).unwrap_or_default();
-    format!("step {step}/{total_steps}  loss {train_loss:.4}{validation}  {tokens_per_second:.0} tokens/s")
+    let share = |name: &str, share: Option<f64>| share.map(|share| format!("{name} {:.0}%", 100.0 * share));
+    let parts = [
+        Some(format!("step {step}/{total_steps}  loss {train_loss:.4}")),
+        metrics.reward_margin.map(|margin| format!("reward margin {margin:.3}")),
+        metrics.valid_loss.map(|loss| format!("validation loss {loss:.4}")),
+        share("exact match", metrics.valid_exact_match),
+        share("reward accuracy", metrics.valid_reward_accuracy),
+        Some(format!("{tokens_per_second:.0} tokens/s")),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("  ")
+}
+
+pub fn describe_samples(step: u64, samples: &[Sample]) -> String {
+    let heading = if step == 0 { "Answers before training:".into() } else { format!("Answers after step {step}:") };
+    let indented = |text: &str| text.trim().replace('\n', "\n    ");
+    let exchange = |Sample { prompt, answer }: &Sample| format!("\n  > {}\n    {}", indented(prompt), indented(answer));
+    heading + &samples.iter().map(exchange).collect::<String>()
+}
+
+/// Stopping early is what was asked for, and no cause for a warning.
+pub fn describe_finding(finding: &Finding) -> String {
+    format!("{}: {finding}", if finding.code == "early_stopped" { "Stopped early" } else { "warning" })
 }
 
 /// Shows each file of a model while it downloads.
 pub fn downloads() -> OnDownload {
-    let current = Mutex::new(None::<ProgressBar>);
+    let current = Mutex::new(None);
     Arc::new(move |file, received, total| {
         let mut current = current.lock().expect("no holder panics");
-        if current.as_ref().is_none_or(|bar| bar.message() != file) {
+        current.take_if(|(name, _)| name != file);
+        let (_, show) = current.get_or_insert_with(|| {
             eprintln!("Downloading {}", printable(file));
-            let style = style("{bar:24.cyan/blue} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left");
-            *current = Some(ProgressBar::new(total).with_style(style).with_message(file.to_owned()));
-        }
-        current
-            .iter()
-            .for_each(|bar| if received < total { bar.set_position(received) } else { bar.finish_and_clear() });
+            (file.to_owned(), bytes())
+        });
+        show(received, Some(total));
     })
+}
+
+/// Shows bytes so far, out of their total if that is known. The bar goes when it is full or dropped.
+pub fn bytes() -> impl Fn(u64, Option<u64>) + Clone + Send {
+    let style = style("{bar:24.cyan/blue} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left");
+    let bar = ProgressBar::no_length().with_style(style);
+    move |done, total| {
+        total.inspect(|&total| bar.set_length(total));
+        if Some(done) == total { bar.finish_and_clear() } else { bar.set_position(done) }
+    }
+}
+
+/// Counts the rows of a job's data as they are prepared.
+pub fn rows() -> impl FnMut(u64) + Send {
+    let bar = ProgressBar::no_length().with_style(style("{spinner:.cyan} Preparing the data: {human_pos} rows"));
+    move |rows| bar.set_position(rows)
+}
+
+/// Turns until it is dropped.
+pub fn spinner(message: &'static str) -> ProgressBar {
+    let spinner = ProgressBar::no_length().with_style(style("{spinner:.cyan} {msg}")).with_message(message);
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    spinner
 }
 
 fn style(template: &str) -> ProgressStyle {

@@ -1,12 +1,14 @@
 use std::path::PathBuf;
 
 use clap::builder::FalseyValueParser;
-use luthier_engine::Outcome;
+use luthier_engine::{Device, Outcome};
+use luthier_spec::printable;
 use luthier_worker::devices::{self, DeviceChoice};
 use luthier_worker::local::{Run, RunOptions, SpecFile};
 use luthier_worker::{Report, describe_start};
+use serde_json::json;
 
-use crate::progress::{self, Steps};
+use crate::progress::{self, Steps, describe_finding, describe_samples};
 use crate::signals::{self, Interrupted};
 use crate::terminal::{Format, print_json, print_text, table};
 
@@ -14,7 +16,7 @@ use crate::terminal::{Format, print_json, print_text, table};
 pub struct Args {
     /// The job, as a YAML or JSON file
     spec: PathBuf,
-    /// The folder for checkpoints and the adapter
+    /// The folder for checkpoints, metrics and the adapter
     #[arg(long, short, env = "LUTHIER_OUTPUT", value_name = "DIR")]
     output: PathBuf,
     /// auto (the first GPU that passes its self-test; the CPU if there is no GPU), cpu or cuda:N
@@ -32,14 +34,9 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let spec = SpecFile::read(&args.spec)?;
-    let device = async {
-        match args.device {
-            DeviceChoice::Auto => Ok(devices::usable(DeviceChoice::Auto).await?[0]),
-            DeviceChoice::Only(device) => Ok(device),
-        }
-    };
     let downloads = progress::downloads();
-    let (device, mut run) = tokio::try_join!(device, Run::prepare(&spec, &args.output, &downloads))?;
+    let (device, mut run) =
+        tokio::try_join!(one_device(args.device), Run::prepare(&spec, &args.output, &downloads, progress::rows()))?;
     let mut steps = Steps::default();
     run.prepared.warnings().iter().for_each(|warning| steps.note(format_args!("warning: {warning}")));
 
@@ -54,7 +51,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         |report| {
             match report {
                 Report::Started(start) => steps.note(describe_start(&start)),
-                Report::Warning(warning) => steps.note(format_args!("warning: {warning}")),
+                Report::Warning(warning) => steps.note(describe_finding(&warning)),
+                Report::Samples { step, samples } if !args.format.json => steps.note(describe_samples(step, &samples)),
+                // Standard output holds only metrics objects.
+                Report::Samples { step, samples } => eprintln!("{}", json!({"step": step, "samples": samples})),
                 Report::Metrics(metrics) if !args.format.json => steps.advance(&metrics),
                 // With nobody left to read, stop as for Ctrl-C and keep the work done.
                 Report::Metrics(metrics) => {
@@ -83,12 +83,21 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         eprintln!("{done}");
         return Ok(());
     }
-    print_text(done)
+    print_text(done)?;
+    eprintln!("To try it: luthier generate {}", printable(&args.output.display().to_string()));
+    Ok(())
+}
+
+pub async fn one_device(choice: DeviceChoice) -> anyhow::Result<Device> {
+    match choice {
+        DeviceChoice::Auto => Ok(devices::usable(DeviceChoice::Auto).await?[0]),
+        DeviceChoice::Only(device) => Ok(device),
+    }
 }
 
 fn print_profile(Outcome { profile, .. }: &Outcome, format: Format) -> anyhow::Result<()> {
     if format.json {
-        return print_json(&serde_json::json!({ "profile": profile }));
+        return print_json(&json!({ "profile": profile }));
     }
     let total: f64 = profile.iter().map(|kernel| kernel.seconds).sum();
     let header = ["kernel", "calls", "seconds", "share", "GFLOP/s", "GB/s"].map(String::from);

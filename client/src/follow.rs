@@ -1,24 +1,19 @@
 //! Following a job's event stream across broken connections and restarts of the server.
 
-use std::io;
 use std::time::Duration;
 
+use futures::StreamExt;
 use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
 use luthier_spec::wire::Event;
 use reqwest::Method;
 use tokio::time::{Instant, sleep, timeout};
-use tokio_util::codec::{FramedRead, LinesCodec};
-use tokio_util::io::StreamReader;
 
-use crate::{Client, Error, Result, retrying, send};
+use crate::{Client, Error, Lines, Result, lines, retrying, send};
 
 /// The server sends a comment every 15 seconds, so a longer silence is a dead connection.
 const SILENCE: Duration = Duration::from_secs(45);
 const RECONNECT_DELAY: Duration = Duration::from_millis(250);
 const LONGEST_OUTAGE: Duration = Duration::from_secs(300);
-
-type Lines = BoxStream<'static, io::Result<String>>;
 
 impl Client {
     /// Every event of the job once and in order, from the first until the job ends. It gives up, with an error, when
@@ -77,6 +72,5 @@ async fn connect(client: &Client, job_id: &str, last: Option<&Event>) -> Result<
             settled => break settled?,
         }
     };
-    let body = StreamReader::new(response.bytes_stream().map_err(io::Error::other));
-    Ok(FramedRead::new(body, LinesCodec::new()).map_err(io::Error::other).boxed())
+    Ok(lines(response))
 }

@@ -1,17 +1,27 @@
 //! The API's Rust client. It waits out short outages, and repeats only requests that are safe to repeat.
 
+mod access;
+mod chat;
 mod error;
 mod follow;
+mod jobs;
 mod transfer;
 
+use std::io;
 use std::time::Duration;
 
-use luthier_spec::JobSpec;
-use luthier_spec::wire::{Checkpoint, Deleted, Event, Job, Page};
-use reqwest::{Method, RequestBuilder, Response, Url};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use luthier_spec::wire::Page;
+use reqwest::{RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio_util::codec::{FramedRead, LinesCodec};
+use tokio_util::io::StreamReader;
 
 pub use error::Error;
+pub use jobs::JobFilter;
+pub use reqwest::Method;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -19,7 +29,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Of a request whose body and reply are small.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 const RETRY_DELAYS: [Duration; 3] = [Duration::from_millis(100), Duration::from_millis(400), Duration::from_secs(1)];
-const LARGEST_PAGE: u32 = 10_000;
+/// What every list allows.
+const PAGE: usize = 100;
 
 #[derive(Clone)]
 pub struct Client {
@@ -48,84 +59,51 @@ impl Client {
         send(self.request(Method::GET, &["readyz"]).timeout(REQUEST_TIMEOUT)).await.map(drop)
     }
 
-    pub async fn create_job(&self, spec: &JobSpec) -> Result<Job> {
-        let key = format!("{:032x}", rand::random::<u128>());
-        call(|| self.jobs_request(Method::POST, &[]).header("idempotency-key", &key).json(spec)).await
-    }
-
-    pub async fn job(&self, id: &str) -> Result<Job> {
-        call(|| self.jobs_request(Method::GET, &[id])).await
-    }
-
-    /// Newest first.
-    pub async fn jobs(&self, after: Option<&str>, limit: u32) -> Result<Page<Job>> {
-        self.page(&[], after, limit).await
-    }
-
-    pub async fn pause(&self, id: &str) -> Result<Job> {
-        call(|| self.jobs_request(Method::POST, &[id, "pause"])).await
-    }
-
-    pub async fn resume(&self, id: &str) -> Result<Job> {
-        call(|| self.jobs_request(Method::POST, &[id, "resume"])).await
-    }
-
-    pub async fn cancel(&self, id: &str) -> Result<Job> {
-        call(|| self.jobs_request(Method::POST, &[id, "cancel"])).await
-    }
-
-    /// All so far, oldest first.
-    pub async fn events(&self, job_id: &str) -> Result<Vec<Event>> {
-        let mut events = self.all_pages(&[job_id, "events"]).await?;
-        events.reverse();
-        Ok(events)
-    }
-
-    /// All of them, newest first.
-    pub async fn checkpoints(&self, job_id: &str) -> Result<Vec<Checkpoint>> {
-        self.all_pages(&[job_id, "checkpoints"]).await
-    }
-
-    pub async fn delete_file(&self, id: &str) -> Result<Deleted> {
-        call(|| self.request(Method::DELETE, &["v1", "files", id])).await
-    }
-
-    async fn page<T: DeserializeOwned>(&self, path: &[&str], after: Option<&str>, limit: u32) -> Result<Page<T>> {
-        call(|| self.jobs_request(Method::GET, path).query(&[("after", after)]).query(&[("limit", limit)])).await
-    }
-
-    async fn all_pages<T: DeserializeOwned>(&self, path: &[&str]) -> Result<Vec<T>> {
-        let (mut all, mut after) = (Vec::new(), None::<String>);
-        loop {
-            let page = self.page(path, after.as_deref(), LARGEST_PAGE).await?;
-            all.extend(page.data);
-            if !page.has_more {
-                return Ok(all);
-            }
-            after = page.last_id;
-        }
-    }
-
-    /// Bounds one wait within a reply that may take any time as a whole.
-    async fn promptly<T>(&self, wait: impl Future<Output = T>) -> Result<T> {
-        let stalled = |_| Error::Unreachable { server: self.base.to_string(), cause: "the reply stalled".into() };
-        tokio::time::timeout(REQUEST_TIMEOUT, wait).await.map_err(stalled)
-    }
-
-    fn jobs_request(&self, method: Method, path: &[&str]) -> RequestBuilder {
-        self.request(method, &[&["v1", "fine_tuning", "jobs"], path].concat())
-    }
-
-    /// Each part of `path` is escaped, so an id cannot name another route.
-    fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
+    /// Any route, with the key. Each part of `path` is escaped, so an id cannot name another route.
+    pub fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
         let mut url = self.base.clone();
         url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(path);
         self.http.request(method, url).bearer_auth(&self.key)
     }
+
+    /// Any route that takes and gives JSON. It is sent once, and waits as long as the server does.
+    pub async fn call<T: DeserializeOwned>(&self, method: Method, path: &[&str], body: Option<&Value>) -> Result<T> {
+        let request = body.into_iter().fold(self.request(method, path), RequestBuilder::json);
+        Ok(send(request).await?.json().await?)
+    }
+
+    /// Bounds one wait within a reply that may take any time as a whole.
+    async fn promptly<T>(&self, wait: impl Future<Output = T>) -> Result<T> {
+        tokio::time::timeout(REQUEST_TIMEOUT, wait).await.map_err(|_| self.lost("the reply stalled"))
+    }
+
+    fn lost(&self, cause: impl ToString) -> Error {
+        Error::Unreachable { server: self.base.to_string(), cause: cause.to_string() }
+    }
 }
 
-async fn call<T: DeserializeOwned>(request: impl Fn() -> RequestBuilder) -> Result<T> {
+/// A request that is safe to repeat.
+async fn fetch<T: DeserializeOwned>(request: impl Fn() -> RequestBuilder) -> Result<T> {
     retrying(|| async { Ok(send(request().timeout(REQUEST_TIMEOUT)).await?.json().await?) }).await
+}
+
+/// The first `most` items of a list, in pages of `page`.
+async fn list<T: DeserializeOwned>(request: impl Fn() -> RequestBuilder, page: usize, most: usize) -> Result<Vec<T>> {
+    let (mut all, mut after) = (Vec::new(), None::<String>);
+    while all.len() < most {
+        let limit = page.min(most - all.len());
+        let page: Page<T> = fetch(|| request().query(&[("after", &after)]).query(&[("limit", limit)])).await?;
+        all.extend(page.data);
+        if !page.has_more {
+            break;
+        }
+        after = page.last_id;
+    }
+    Ok(all)
+}
+
+async fn list_all<T: DeserializeOwned>(request: impl Fn() -> RequestBuilder) -> Result<Vec<T>> {
+    list(request, PAGE, usize::MAX).await
 }
 
 async fn retrying<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
@@ -141,4 +119,11 @@ async fn retrying<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> 
 async fn send(request: RequestBuilder) -> Result<Response> {
     let response = request.send().await?;
     if response.status().is_success() { Ok(response) } else { Err(Error::from_reply(response).await) }
+}
+
+type Lines = BoxStream<'static, io::Result<String>>;
+
+fn lines(response: Response) -> Lines {
+    let body = StreamReader::new(response.bytes_stream().map_err(io::Error::other));
+    FramedRead::new(body, LinesCodec::new()).map_err(io::Error::other).boxed()
 }

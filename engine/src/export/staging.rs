@@ -48,6 +48,12 @@ impl Staging {
         &self.path
     }
 
+    /// Replaces a zip of an export that was made elsewhere with its files.
+    pub fn unpack(&self, archive: &Path) -> io::Result<()> {
+        zip::ZipArchive::new(File::open(archive)?)?.extract(&self.path)?;
+        fs::remove_file(archive)
+    }
+
     pub fn commit(self) -> io::Result<()> {
         let files = fs::read_dir(&self.path)?.collect::<io::Result<Vec<_>>>()?;
         files.iter().try_for_each(|file| File::open(file.path())?.sync_all())?;

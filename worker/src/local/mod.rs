@@ -1,32 +1,22 @@
 //! A job with no server: its inputs are local files, and its checkpoints and adapter go to a folder.
 
+mod history;
 mod output;
 mod spec_file;
 
+use std::io;
 use std::path::{Path, PathBuf};
 
+use history::History;
+pub use history::TENSORBOARD_FILE;
 use luthier_engine::{Device, Error, Outcome, Prepared, TrainOptions};
-use luthier_storage::{Hub, OnDownload};
+use luthier_spec::Finding;
+use luthier_storage::{Access, OnDownload};
 use output::Output;
+pub use output::adapter_in;
 pub use spec_file::SpecFile;
 
-use crate::pins::Pins;
 use crate::trainer::{self, Report};
-
-/// Runs preflight alone, which needs no weights.
-pub async fn preview(spec: &SpecFile) -> anyhow::Result<Prepared> {
-    Ok(preflight(spec, None, &Hub::from_env()).await?.0)
-}
-
-async fn preflight(spec: &SpecFile, earlier: Option<Pins>, hub: &Hub) -> anyhow::Result<(Prepared, Pins)> {
-    let files = spec.local_files()?;
-    let pins = match earlier {
-        Some(pins) => pins,
-        None => Pins::today(&spec.model()?, hub).await?,
-    };
-    let job = pins.job(spec.spec.clone(), files, hub).await?;
-    Ok((tokio::task::spawn_blocking(|| luthier_engine::preflight(job)).await??, pins))
-}
 
 pub struct RunOptions {
     pub device: Device,
@@ -41,11 +31,19 @@ pub struct Run {
 }
 
 impl Run {
-    pub async fn prepare(spec: &SpecFile, output: &Path, on_download: &OnDownload) -> anyhow::Result<Self> {
-        let (hub, model) = (Hub::from_env(), spec.model()?);
+    /// `on_rows` hears how many rows of the data have been read, and is dropped when all have.
+    pub async fn prepare(
+        spec: &SpecFile,
+        output: &Path,
+        on_download: &OnDownload,
+        mut on_rows: impl FnMut(u64) + Send + 'static,
+    ) -> anyhow::Result<Self> {
+        let model = spec.model()?;
         let mut output = Output::open(output)?;
-        let (prepared, pins) = preflight(spec, output.pins(&model), &hub).await?;
-        pins.model.fetch_weights(&hub, on_download).await?;
+        let (job, pins) = spec.job(output.pins(&model), &output.cache()).await?;
+        let prepared =
+            tokio::task::spawn_blocking(move || luthier_engine::preflight_showing(job, &mut on_rows)).await??;
+        pins.model.fetch_weights(&Access::unrestricted(), on_download).await?;
         output.begin(model, pins)?;
         Ok(Self { prepared, output })
     }
@@ -58,12 +56,25 @@ impl Run {
         mut report: impl FnMut(Report),
     ) -> Result<Outcome, Error> {
         let Self { prepared, output } = self;
-        let checkpoints = output.checkpoints();
+        let (checkpoints, folder, mut history) = (output.checkpoints(), output.path().to_owned(), None);
+        let mut report = |told: Report| {
+            let failure = keep_history(&mut history, &folder, &told).err();
+            report(told);
+            if let Some(error) = failure {
+                history = None;
+                let message = format!("the metrics cannot be written to {}: {error}", folder.display());
+                report(Report::Warning(Finding::warning(
+                    "metrics_not_saved",
+                    message,
+                    "Training goes on without them.",
+                )));
+            }
+        };
         let outcome = loop {
             let newest = output.resume_point()?;
             let resume = newest.as_ref().map(|saved| saved.folder(&checkpoints));
             let options = TrainOptions { device, resume, profile, memory_limit };
-            let record = |saved| output.record(saved, prepared.job.spec.checkpoint.keep);
+            let record = |saved| output.record(saved, prepared.job.spec.checkpoint.keep, &prepared.encoder);
             match (trainer::train(prepared, &options, &checkpoints, &should_stop, &mut report, record), newest) {
                 (Err(Error::DamagedCheckpoint(cause)), Some(saved)) => {
                     report(Report::Warning(trainer::damaged(saved.metrics.step, &cause)));
@@ -73,7 +84,7 @@ impl Run {
             }
         };
         if outcome.finished {
-            output.write_adapter(&prepared.encoder).map_err(Error::Io)?;
+            output.write_adapter(outcome.stopped_early, &prepared.encoder).map_err(Error::Io)?;
         }
         Ok(outcome)
     }
@@ -85,5 +96,15 @@ impl Run {
     /// The step that another run would carry on from.
     pub fn saved_step(&self) -> Option<u64> {
         self.output.newest().map(|saved| saved.metrics.step)
+    }
+}
+
+fn keep_history(history: &mut Option<History>, output: &Path, report: &Report) -> io::Result<()> {
+    match (report, history) {
+        (Report::Started(start), history) => {
+            History::open(output, start.finished_steps).map(|open| *history = Some(open))
+        }
+        (Report::Metrics(metrics), Some(history)) => history.append(metrics),
+        _ => Ok(()),
     }
 }

@@ -2,8 +2,9 @@
 //!
 //! ```text
 //! run.json              the pins and the checkpoints that count; replaced in one step
-//! checkpoints/step-N/
+//! checkpoints/step-N/   each with the tokenizer, so that it can be tried and exported
 //! adapter/              appears whole, after the last step
+//! .luthier-cache/       downloads and tokens, until then
 //! ```
 
 use std::fs::{self, File, TryLockError};
@@ -16,6 +17,7 @@ use luthier_engine::ADAPTER_FILES;
 use luthier_spec::Finding;
 use serde::{Deserialize, Serialize};
 
+use super::history;
 use crate::pins::Pins;
 use crate::retention::take_expired;
 use crate::trainer::{STEP_FOLDER_PREFIX, Saved, create_empty};
@@ -23,6 +25,7 @@ use crate::trainer::{STEP_FOLDER_PREFIX, Saved, create_empty};
 const RECORD: &str = "run.json";
 const CHECKPOINTS: &str = "checkpoints";
 const ADAPTER: &str = "adapter";
+const CACHE: &str = ".luthier-cache";
 const FORMAT: u32 = 1;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -40,6 +43,8 @@ pub(super) struct Output {
     /// The open folder, which holds the lock.
     folder: File,
     record: Record,
+    /// Whether this process has put the tokenizer's files in the cache. That takes far longer than copying them.
+    wrote_tokenizer: bool,
 }
 
 impl Output {
@@ -59,12 +64,12 @@ impl Output {
                 format!("{shown}/{RECORD} was not written by this version of Luthier. Use another --output.")
             })?
         } else {
-            for name in [ADAPTER, CHECKPOINTS] {
+            for name in [ADAPTER, CHECKPOINTS].into_iter().chain(history::NAMES) {
                 ensure!(!path.join(name).exists(), would_overwrite(&path.join(name)));
             }
             Record { format: FORMAT, ..Record::default() }
         };
-        Ok(Self { path: path.to_owned(), folder, record })
+        Ok(Self { path: path.to_owned(), folder, record, wrote_tokenizer: false })
     }
 
     /// The pins that the checkpoints were trained under, if there are any for this model.
@@ -76,6 +81,14 @@ impl Output {
     pub fn begin(&mut self, model: String, pins: Pins) -> io::Result<()> {
         (self.record.model, self.record.pins) = (model, Some(pins));
         if self.newest().is_none() { self.save_record() } else { Ok(()) }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn cache(&self) -> PathBuf {
+        self.path.join(CACHE)
     }
 
     pub fn checkpoints(&self) -> PathBuf {
@@ -103,8 +116,9 @@ impl Output {
     }
 
     /// Makes a checkpoint count, then deletes those that have expired or were never recorded.
-    pub fn record(&mut self, saved: Saved, keep: usize) -> io::Result<()> {
+    pub fn record(&mut self, saved: Saved, keep: usize, encoder: &Encoder) -> io::Result<()> {
         let checkpoints = self.checkpoints();
+        self.add_tokenizer(encoder, &saved.folder(&checkpoints))?;
         File::open(&checkpoints)?.sync_all()?;
         self.record.checkpoints.push(saved);
         take_expired(&mut self.record.checkpoints, keep, Saved::merit);
@@ -120,14 +134,29 @@ impl Output {
         Ok(())
     }
 
-    /// Writes the PEFT folder of the newest checkpoint.
-    pub fn write_adapter(&self, encoder: &Encoder) -> io::Result<()> {
-        let last = self.newest().expect("the last step is a checkpoint").folder(&self.checkpoints());
+    fn add_tokenizer(&mut self, encoder: &Encoder, to: &Path) -> io::Result<()> {
+        let written = self.cache().join("tokenizer");
+        if !self.wrote_tokenizer {
+            create_empty(&written)?;
+            encoder.export(&written)?;
+            self.wrote_tokenizer = true;
+        }
+        fs::read_dir(written)?.try_for_each(|file| {
+            let file = file?;
+            fs::copy(file.path(), to.join(file.file_name())).map(drop)
+        })
+    }
+
+    /// Writes the PEFT folder of the checkpoint of `step`, or else of the newest.
+    pub fn write_adapter(&mut self, step: Option<u64>, encoder: &Encoder) -> io::Result<()> {
+        let chosen = self.record.checkpoints.iter().rfind(|saved| step.is_none_or(|step| step == saved.metrics.step));
+        let missing = || io::Error::other("the checkpoint of the best step is no longer in the output folder");
+        let result = chosen.ok_or_else(missing)?.folder(&self.checkpoints());
         let (staged, adapter) = (self.checkpoints().join("adapter.partial"), self.adapter());
         create_empty(&staged)?;
-        encoder.export(&staged)?;
+        self.add_tokenizer(encoder, &staged)?;
         for name in ADAPTER_FILES {
-            fs::copy(last.join(name), staged.join(name))?;
+            fs::copy(result.join(name), staged.join(name))?;
         }
         let files = fs::read_dir(&staged)?.collect::<io::Result<Vec<_>>>()?;
         files.iter().try_for_each(|file| File::open(file.path())?.sync_all())?;
@@ -139,7 +168,9 @@ impl Output {
             fs::rename(&staged, &adapter)?;
         }
         File::open(&adapter)?.sync_all()?;
-        self.folder.sync_all()
+        self.folder.sync_all()?;
+        self.wrote_tokenizer = false;
+        fs::remove_dir_all(self.cache())
     }
 
     fn save_record(&self) -> io::Result<()> {
@@ -149,6 +180,21 @@ impl Output {
         fs::rename(&staged, self.path.join(RECORD))?;
         self.folder.sync_all()
     }
+}
+
+/// The adapter of a run's folder, or the checkpoint of one of its steps. None if no run has written there.
+pub fn adapter_in(output: &Path, step: Option<u64>) -> Option<anyhow::Result<PathBuf>> {
+    let Record { checkpoints, .. } = serde_json::from_slice(&fs::read(output.join(RECORD)).ok()?).ok()?;
+    let found = match step {
+        None => Some(output.join(ADAPTER)).filter(|adapter| adapter.exists()),
+        Some(step) => checkpoints
+            .iter()
+            .find(|saved| saved.metrics.step == step)
+            .map(|saved| saved.folder(&output.join(CHECKPOINTS))),
+    };
+    let steps: Vec<u64> = checkpoints.iter().map(|saved| saved.metrics.step).collect();
+    let lack = if step.is_some() { "has no checkpoint of that step" } else { "has not finished" };
+    Some(found.with_context(|| format!("The run in {} {lack}. Pass --step with one of {steps:?}.", output.display())))
 }
 
 fn would_overwrite(folder: &Path) -> Finding {
