@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::device::Estimate;
-use crate::{Finding, JobSpec};
+use crate::{Finding, JobSpec, Severity};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Preview {
@@ -18,12 +18,35 @@ pub struct Preview {
     pub trainable_parameters: Option<u64>,
     /// On the fastest device that the job fits.
     pub estimate: Option<Estimate>,
+    /// Given even after an error, if the training file can be read.
+    pub first_rows: Option<FirstRows>,
+}
+
+impl Preview {
+    pub fn errors(&self) -> impl Iterator<Item = &Finding> {
+        self.findings.iter().filter(|finding| finding.severity == Severity::Error)
+    }
+
+    /// Puts errors first, and findings of one code together where the first of them stood.
+    pub fn group_findings(&mut self) {
+        let codes: Vec<String> = self.findings.iter().map(|finding| finding.code.clone()).collect();
+        let first = |finding: &Finding| codes.iter().position(|code| *code == finding.code);
+        self.findings.sort_by_key(|finding| (finding.severity != Severity::Error, first(finding)));
+    }
+}
+
+/// The start of the training file as a table. A list or an object is shown as JSON, and long cells are shortened.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct FirstRows {
+    /// As the file spells them.
+    pub columns: Vec<String>,
+    pub rows: Vec<Vec<String>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct DataSummary {
     pub rows: u64,
-    /// Rows after splitting, joining and dropping.
+    /// Rows after splitting, joining and dropping. A preference pair is two.
     pub sequences: u64,
     pub tokens: u64,
     pub trained_tokens: u64,

@@ -3,11 +3,14 @@ use std::{fs, io};
 
 use anyhow::Context;
 use luthier_data::InputFile;
-use luthier_engine::ADAPTER_FILES;
-use luthier_spec::{Finding, JobSpec};
-use luthier_storage::{Source, find_files};
+use luthier_engine::{Job, Prepared};
+use luthier_spec::device::DeviceProfile;
+use luthier_spec::preview::Preview;
+use luthier_spec::{Finding, Findings, JobSpec};
+use luthier_storage::{Access, Source, find_files, is_archive};
 
-use crate::pins::{LocalFiles, unsupported_source};
+use crate::pins::Pins;
+use crate::sources::{INIT_ADAPTER, RESUME_FROM, Resolved, Sources, TRAINING, VALIDATION, folder_files, with_faults};
 
 /// A spec as its file has it, with the folder that its relative paths start from.
 pub struct SpecFile {
@@ -41,11 +44,41 @@ impl SpecFile {
         self.folder.join(relative)
     }
 
-    /// The files that a file, folder or glob in the field `param` stands for.
-    fn data_files(&self, param: &str, pattern: &Path) -> Result<Vec<InputFile>, Finding> {
-        let files = find_files(&self.folder, pattern).map_err(|finding| finding.param(param))?;
+    /// The report of preflight, with an estimate for `devices`. Also the prepared job, unless a finding is an error.
+    pub async fn preview(&self, devices: Vec<DeviceProfile>) -> anyhow::Result<(Preview, Option<Prepared>)> {
+        let downloads = tempfile::tempdir()?;
+        examine(self.resolve(None, downloads.path(), None).await?, devices).await
+    }
+
+    /// The job as preflight takes it. Downloads and prepared tokens go in the folder `work`.
+    pub(super) async fn job(&self, earlier: Option<Pins>, work: &Path) -> anyhow::Result<(Job, Pins)> {
+        match self.resolve(earlier, &work.join("inputs"), Some(work.join("tokens"))).await? {
+            Resolved { job, pins: Some(pins), .. } => Ok((job, pins)),
+            faulty => Err(Findings(examine(faulty, Vec::new()).await?.0.errors().cloned().collect()).into()),
+        }
+    }
+
+    async fn resolve(
+        &self,
+        earlier: Option<Pins>,
+        downloads: &Path,
+        tokens: Option<PathBuf>,
+    ) -> anyhow::Result<Resolved> {
+        let sources = Sources { access: &Access::unrestricted(), base: &self.folder, folder: downloads, stored: None };
+        Ok(sources.resolve(self.spec.clone(), &self.model()?, earlier, tokens).await?)
+    }
+
+    /// The files to send for a path in the field `param`.
+    fn files_to_upload(&self, param: &str, path: &Path) -> Result<Vec<InputFile>, Finding> {
+        let paths = match folder_files(param).filter(|_| !is_archive(&path.to_string_lossy())) {
+            Some(names) => {
+                let rest = names[1..].iter().map(|name| self.path(path).join(name)).filter(|file| file.is_file());
+                find_files(&self.folder, &path.join(names[0]))?.into_iter().chain(rest).collect()
+            }
+            None => find_files(&self.folder, path)?,
+        };
         let name = |path: &Path| path.strip_prefix(&self.folder).unwrap_or(path).to_string_lossy().into_owned();
-        Ok(files.into_iter().map(|path| InputFile { name: name(&path), path }).collect())
+        Ok(paths.iter().map(|path| InputFile::new(path, name(path))).collect())
     }
 
     /// The spec as a server takes it: each local file goes through `upload`, which gives the id to put in its place.
@@ -55,18 +88,16 @@ impl SpecFile {
     ) -> anyhow::Result<JobSpec> {
         let mut spec = JobSpec { model: self.model()?, ..self.spec.clone() };
         let fields = [
-            ("training_file", Some(&mut spec.training_file)),
-            ("validation_file", spec.validation_file.as_mut()),
-            ("init_adapter", spec.init_adapter.as_mut()),
+            (TRAINING, Some(&mut spec.training_file)),
+            (VALIDATION, spec.validation_file.as_mut()),
+            (INIT_ADAPTER, spec.init_adapter.as_mut()),
+            (RESUME_FROM, spec.resume_from.as_mut()),
         ];
         // Every file is found before the first is sent.
         let mut local = Vec::new();
         for (param, field) in fields.into_iter().filter_map(|(param, field)| Some((param, field?))) {
             let Source::Local(path) = Source::parse(field) else { continue };
-            let patterns =
-                if param == "init_adapter" { ADAPTER_FILES.map(|name| path.join(name)).into() } else { vec![path] };
-            let files = patterns.iter().map(|pattern| self.data_files(param, pattern));
-            local.push((field, files.collect::<Result<Vec<_>, _>>()?.concat()));
+            local.push((field, self.files_to_upload(param, &path).map_err(|finding| finding.param(param))?));
         }
         for (field, files) in local {
             let mut ids = Vec::new();
@@ -77,20 +108,10 @@ impl SpecFile {
         }
         Ok(spec)
     }
+}
 
-    pub(super) fn local_files(&self) -> Result<LocalFiles, Finding> {
-        let local = |param: &str, source: &str| match Source::parse(source) {
-            Source::Local(path) => Ok(path),
-            Source::Url(_) => Err(unsupported_source(param, source, "a local path")),
-            _ => Err(unsupported_source(param, source, "a local path, or send the job to its server with `submit`")),
-        };
-        let data = |param: &str, source: &String| self.data_files(param, &local(param, source)?);
-        let JobSpec { training_file, validation_file, init_adapter, .. } = &self.spec;
-        let init_adapter = init_adapter.as_ref().map(|source| local("init_adapter", source)).transpose()?;
-        Ok(LocalFiles {
-            training: data("training_file", training_file)?,
-            validation: validation_file.as_ref().map_or(Ok(Vec::new()), |source| data("validation_file", source))?,
-            init_adapter: init_adapter.map(|path| self.path(&path)),
-        })
-    }
+async fn examine(resolved: Resolved, devices: Vec<DeviceProfile>) -> anyhow::Result<(Preview, Option<Prepared>)> {
+    let Resolved { job, pins, faults } = resolved;
+    let (preview, prepared) = tokio::task::spawn_blocking(move || luthier_engine::preview(job, &devices)).await?;
+    Ok((with_faults(preview, faults), prepared.filter(|_| pins.is_some())))
 }

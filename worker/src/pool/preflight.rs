@@ -1,75 +1,106 @@
-//! The task that accepts a job: it pins the model, checks the data and keeps a copy of it.
+//! Preflight in the pool: as a preview, and as the task that accepts a job and keeps a copy of its inputs.
 
 use std::path::Path;
 
-use luthier_engine::ADAPTER_FILES;
-use luthier_spec::Finding;
-use luthier_storage::{CheckpointFiles, Object, Source, StoredFile};
+use luthier_db::{Acceptance, Ending};
+use luthier_spec::preview::Preview;
+use luthier_spec::{Finding, Findings, JobSpec};
+use luthier_storage::{Access, CheckpointFiles, Object, Source, StoredFile};
 use serde_json::json;
 
+use super::Worker;
 use super::attempt::{Attempt, Halt};
 use super::inputs::{Inputs, StoredFiles};
 use super::retry::persist;
-use crate::child::{self, Accepted, Task};
-use crate::pins::{Pins, unsupported_source};
+use crate::child::{self, Checked, Task};
+use crate::pins::Pins;
+use crate::sources::{Resolved, Sources, Stored, fields, folder_files, with_faults};
 
 pub(super) async fn run(attempt: &Attempt<'_>) -> Result<Halt, Halt> {
     attempt.unless_stopped(accept(attempt)).await
 }
 
-async fn accept(attempt: &Attempt<'_>) -> Result<Halt, Halt> {
-    let Attempt { worker, lease, .. } = attempt;
-    let named = StoredFiles {
-        training: find(attempt, "training_file", Some(&lease.spec.training_file)).await?,
-        validation: find(attempt, "validation_file", lease.spec.validation_file.as_deref()).await?,
-        init_adapter: find_adapter(attempt).await?,
-    };
-    let (pins, files) = tokio::try_join!(Pins::today(&lease.spec.model, &worker.hub), named.fetch(attempt))?;
-    let job = pins.job(lease.spec.clone(), files.clone(), &worker.hub).await?;
-    let Accepted { spec, warnings } =
-        child::run(&Task::Preflight(Box::new(job)), worker.config.preparation_timeout()).await?;
+/// What a job with this spec would be told. The user's faults are among its findings.
+pub(super) async fn preview(
+    worker: &Worker,
+    project: &str,
+    access: &Access,
+    spec: &JobSpec,
+    folder: &Path,
+) -> Result<Preview, Halt> {
+    Ok(check(worker, &resolve(worker, project, access, spec, folder).await?).await?.preview)
+}
 
-    let inputs = json!(Inputs::V1 { pins: pins.clone(), files: StoredFiles::store(&files, attempt).await? });
-    persist(|| lease.accept(&spec, pins.model.commit(), &inputs, &warnings)).await?;
+async fn accept(attempt: &Attempt<'_>) -> Result<Halt, Halt> {
+    let Attempt { worker, lease, folder, .. } = attempt;
+    let access = worker.access(&lease.job_id).await?;
+    let resolved = resolve(worker, &lease.project, &access, &lease.spec, folder).await?;
+    // Taken first, so that a model which changes during the check is not accepted unchecked.
+    let fingerprint = match &resolved.pins {
+        Some(pins) => pins.model.fingerprint(&access).await?,
+        None => None,
+    };
+    let Checked { preview, needs } = check(worker, &resolved).await?;
+    let (Some(pins), Some(needs), Some(spec)) = (resolved.pins, needs, &preview.spec) else {
+        return Ok(Halt::End(Ending::Failed(Findings(preview.findings))));
+    };
+
+    let files = StoredFiles::store(&resolved.job, attempt).await?;
+    let inputs = json!(Inputs::V2 { pins: Pins { fingerprint, ..pins }, files });
+    let model_revision = resolved.job.model_revision.as_deref();
+    let acceptance = Acceptance { spec, model_revision, inputs: &inputs, needs: &needs, preview: &preview };
+    persist(|| lease.accept(&acceptance)).await?;
     Ok(Halt::Released)
 }
 
-/// The project's stored files that the field `param` names.
-async fn find(attempt: &Attempt<'_>, param: &str, source: Option<&str>) -> Result<Vec<StoredFile>, Halt> {
-    let Some(source) = source else { return Ok(Vec::new()) };
-    let (db, project) = (&attempt.worker.db, &attempt.lease.project);
-    let gone = |id: &str| {
-        Finding::error("file_not_found", format!("{id} no longer exists."), "Create the job with another.").param(param)
-    };
+async fn resolve(
+    worker: &Worker,
+    project: &str,
+    access: &Access,
+    spec: &JobSpec,
+    folder: &Path,
+) -> Result<Resolved, Halt> {
+    let mut stored = Stored::new();
+    for (param, source) in fields(spec) {
+        stored.insert(param, find(worker, project, param, source).await?);
+    }
+    let sources = Sources { access, base: "".as_ref(), folder, stored: Some((&worker.storage, stored)) };
+    Ok(sources.resolve(spec.clone(), &spec.model, None, Some(worker.token_cache())).await?)
+}
+
+async fn check(worker: &Worker, resolved: &Resolved) -> Result<Checked, Halt> {
+    let task = Task::Preflight { job: Box::new(resolved.job.clone()), devices: worker.pool_devices().await? };
+    let Checked { preview, needs } = child::run(&task, worker.config.preparation_timeout()).await?;
+    Ok(Checked { preview: with_faults(preview, resolved.faults.clone()), needs })
+}
+
+/// The project's stored files that the field `param` names: none for a path or a URL.
+async fn find(
+    worker: &Worker,
+    project: &str,
+    param: &str,
+    source: &str,
+) -> Result<Result<Vec<StoredFile>, Finding>, Halt> {
+    let gone = |id: &str| Finding::error("file_not_found", format!("{id} does not exist."), "Name another.");
+    let mut files = Vec::new();
     match Source::parse(source) {
         Source::Uploads(ids) => {
-            let mut files = Vec::new();
             for id in ids {
-                let upload = persist(|| db.upload(project, &id)).await?.ok_or_else(|| gone(&id))?;
+                let Some(upload) = persist(|| worker.db.upload(project, &id)).await? else { return Ok(Err(gone(&id))) };
                 let object = Object { key: upload.key, bytes: upload.bytes, sha256: upload.sha256 };
                 files.push(StoredFile { name: upload.filename, object });
             }
-            Ok(files)
         }
-        Source::Checkpoint(id) if param == "init_adapter" => {
-            let checkpoint = persist(|| db.checkpoint(project, &id)).await?.ok_or_else(|| gone(&id))?;
-            Ok(serde_json::from_value::<CheckpointFiles>(checkpoint.files)?.adapter)
+        Source::Checkpoint(id) if folder_files(param).is_none() => {
+            let message = format!("{id} is a checkpoint, and holds no data.");
+            return Ok(Err(Finding::error("unsupported_source", message, "Give the id of an uploaded file.")));
         }
-        _ => Err(unsupported_source(param, source, "the id of an uploaded file").into()),
+        Source::Checkpoint(id) => {
+            let Some(found) = persist(|| worker.db.checkpoint(project, &id)).await? else { return Ok(Err(gone(&id))) };
+            let CheckpointFiles { adapter, training_state } = serde_json::from_value(found.files)?;
+            files = [adapter, training_state].concat();
+        }
+        Source::Local(_) | Source::Url(_) => {}
     }
-}
-
-async fn find_adapter(attempt: &Attempt<'_>) -> Result<Vec<StoredFile>, Halt> {
-    let Some(source) = attempt.lease.spec.init_adapter.as_deref() else { return Ok(Vec::new()) };
-    let files = find(attempt, "init_adapter", Some(source)).await?;
-    let pick = |name: &str| match files.iter().find(|file| Path::new(&file.name).ends_with(name)) {
-        Some(file) => Ok(StoredFile { name: name.to_owned(), object: file.object.clone() }),
-        None => {
-            let remedy =
-                format!("Upload {}, and give both ids with a comma between them.", ADAPTER_FILES.join(" and "));
-            let message = format!("init_adapter has no file named {name}.");
-            Err(Finding::error("invalid_adapter", message, remedy).param("init_adapter").into())
-        }
-    };
-    ADAPTER_FILES.into_iter().map(pick).collect()
+    Ok(Ok(files))
 }
