@@ -1,3 +1,4 @@
+use std::io::IsTerminal;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::Context;
@@ -5,7 +6,6 @@ use clap::builder::FalseyValueParser;
 use futures::future::OptionFuture;
 use luthier_db::{Db, PrivatePostgres};
 use luthier_server::{API_KEY_FILE, Config};
-use luthier_storage::Hub;
 use luthier_worker::pool;
 use tokio::net::TcpListener;
 
@@ -29,6 +29,9 @@ pub struct Args {
     /// The largest upload, such as 500MB [default: 8GiB]
     #[arg(long, env = "LUTHIER_MAX_UPLOAD", value_name = "SIZE", value_parser = crate::size)]
     max_upload: Option<u64>,
+    /// A folder or bucket URL under which the default project's jobs may name files. Replaces its stored roots
+    #[arg(long = "root", env = "LUTHIER_ROOTS", value_name = "FOLDER|URL", value_delimiter = ',')]
+    roots: Option<Vec<String>>,
     /// Leave all jobs to `luthier worker` processes
     #[arg(long, env = "LUTHIER_NO_WORKER", value_parser = FalseyValueParser::new())]
     no_worker: bool,
@@ -44,20 +47,28 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let pool_config = async { OptionFuture::from((!args.no_worker).then(|| worker.pool_config())).await.transpose() };
     let ((postgres, db), storage, pool_config) =
         tokio::try_join!(open_database(worker), worker.open_storage(), pool_config)?;
-    luthier_server::install_admin_key(&db, args.api_key.as_deref(), &worker.data_dir.path).await?;
+    let key = luthier_server::install_admin_key(&db, args.api_key.as_deref(), &worker.data_dir.path).await?;
+    if let Some(roots) = &args.roots {
+        luthier_server::install_roots(&db, roots.iter().filter(|root| !root.is_empty()).cloned().collect()).await?;
+    }
 
     let shutdown = signals::shutdown()?;
     let url = local_url(listener.local_addr()?);
     let private_postgres = postgres.as_ref().map(|postgres| postgres.url().to_owned());
     worker.data_dir.announce(&Addresses { url: Some(url.clone()), private_postgres })?;
     tracing::info!("the API is at {url}/v1");
-    if args.api_key.is_none() {
-        tracing::info!("its key is in {}", worker.data_dir.path.join(API_KEY_FILE).display());
+    let key_file = worker.data_dir.path.join(API_KEY_FILE);
+    let key_place = if args.api_key.is_some() { "LUTHIER_API_KEY".as_ref() } else { key_file.as_path() };
+    tracing::info!("the dashboard is at {url}/, and the key to both is in {}", key_place.display());
+    // Only for a person's eyes: a log may be kept or shipped.
+    if args.api_key.is_none() && std::io::stderr().is_terminal() {
+        eprintln!("\n    Open {url}/#key={key}\n");
     }
 
     let usual = Config::default();
     let max_upload_bytes = args.max_upload.unwrap_or(usual.max_upload_bytes);
-    let config = Config { public_url: args.public_url.clone(), max_upload_bytes, hub: Some(Hub::from_env()), ..usual };
+    let reserved = vec![worker.data_dir.path.canonicalize()?.display().to_string()];
+    let config = Config { public_url: args.public_url.clone(), max_upload_bytes, ask_hub: true, reserved, ..usual };
     // If either half fails, the other shuts down in good order.
     let serving = async {
         let _both = shutdown.drop_guard_ref();

@@ -1,7 +1,7 @@
 //! Reading checkpoints. Only a [`crate::Lease`] writes them.
 
 use chrono::{DateTime, Utc};
-use luthier_spec::Metrics;
+use luthier_spec::{Metrics, Status};
 use serde_json::Value;
 use sqlx::PgExecutor;
 
@@ -38,7 +38,28 @@ impl Row {
     }
 }
 
+impl Checkpoint {
+    /// Among all of a job's, oldest first.
+    pub fn best(all: &[Self]) -> Option<&Self> {
+        all.iter().rfind(|checkpoint| checkpoint.best)
+    }
+
+    /// The tuned model among all of a job's: the newest, or the best if the job succeeded by stopping early.
+    pub fn result(all: &[Self], status: Status) -> Option<&Self> {
+        let newest = all.last()?;
+        let stopped_early = status == Status::Succeeded && newest.metrics.step < newest.metrics.total_steps;
+        Self::best(all).filter(|_| stopped_early).or(Some(newest))
+    }
+}
+
 impl Db {
+    /// See [`Checkpoint::result`]. The caller has checked whose job it is.
+    pub async fn result_checkpoint(&self, job_id: &str) -> Result<Option<Checkpoint>> {
+        let status = sqlx::query_scalar!("SELECT status FROM jobs WHERE id = $1", job_id);
+        let Some(status) = status.fetch_optional(&self.pool).await? else { return Ok(None) };
+        Ok(Checkpoint::result(&self.checkpoints(job_id).await?, decode(status)?).cloned())
+    }
+
     pub async fn checkpoint(&self, project: &str, id: &str) -> Result<Option<Checkpoint>> {
         find(&self.pool, project, id).await
     }

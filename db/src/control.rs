@@ -6,7 +6,8 @@ use serde_json::json;
 use sqlx::PgConnection;
 
 use crate::events::append_message;
-use crate::{Db, Result, decode, jobs, text, watch};
+use crate::garbage::{self, GarbageKind, NOW_AND_LATER};
+use crate::{Db, Result, decode, text, watch};
 
 /// What a user can ask of a job. Asking again changes nothing, so a request is safe to repeat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,9 +52,7 @@ impl Db {
                 return Err(Finding::error("job_ended", message, remedy).into());
             }
         }
-        let job = jobs::find(&mut *tx, project, id).await?;
-        tx.commit().await?;
-        Ok(job)
+        self.commit_and_show(tx, project, id).await
     }
 }
 
@@ -71,25 +70,32 @@ pub(crate) fn waiting(accepted: bool) -> Status {
 
 /// Forgives the job its crashes and outages so far.
 pub(crate) async fn note_progress(tx: &mut PgConnection, id: &str) -> Result<()> {
-    sqlx::query!("UPDATE jobs SET crashes = 0, setbacks = 0, not_before = now() WHERE id = $1", id).execute(tx).await?;
+    sqlx::query!("UPDATE jobs SET crashes = 0, lapses = 0, setbacks = 0, not_before = now() WHERE id = $1", id)
+        .execute(tx)
+        .await?;
     Ok(())
 }
 
 /// Sets the status of a locked job and says so in an event. Any status but `running` ends the lease.
 pub(crate) async fn enter(tx: &mut PgConnection, id: &str, status: Status, message: &str) -> Result<()> {
-    sqlx::query!(
-        "UPDATE jobs SET status = $2, pause_requested = false, estimated_finish = NULL,
+    let left = sqlx::query!(
+        r#"UPDATE jobs SET status = $2, pause_requested = false, estimated_finish = NULL,
              worker = CASE WHEN $2 = 'running' THEN worker END,
              lease_expires_at = CASE WHEN $2 = 'running' THEN lease_expires_at END,
              findings = CASE WHEN $2 = 'failed' THEN findings END,
              finished_at = CASE WHEN $3 THEN now() END
-         WHERE id = $1",
+         WHERE id = $1 RETURNING project_id, (SELECT status = 'running' FROM jobs WHERE id = $1) AS "training!""#,
         id,
         text(&status),
         status.is_terminal(),
     )
-    .execute(&mut *tx)
+    .fetch_one(&mut *tx)
     .await?;
+    if left.training {
+        // A worker that reports success has nothing more to write.
+        let delays = if status == Status::Succeeded { &NOW_AND_LATER[..1] } else { NOW_AND_LATER };
+        garbage::note(&mut *tx, &left.project_id, GarbageKind::Attempts, id, delays).await?;
+    }
     if matches!(status, Status::ValidatingFiles | Status::Queued) {
         watch::hint(tx, watch::WORK).await?;
     }

@@ -23,6 +23,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether Postgres has run out of disk.
+    pub fn is_full(&self) -> bool {
+        matches!(self, Self::Query(sqlx::Error::Database(error)) if error.code().is_some_and(|code| code == "53100"))
+    }
+
     /// Whether this is an outage, after which the same call may succeed.
     pub fn is_transient(&self) -> bool {
         // SQLSTATE classes: connection, transaction state and rollback, resources, operator, system.

@@ -3,13 +3,15 @@
 use chrono::{DateTime, Utc};
 use luthier_spec::wire::{Event, EventKind, Level};
 use luthier_spec::{Finding, Metrics, Severity, Status, printable};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use sqlx::PgConnection;
+use sqlx::types::Json;
 
 use crate::{Db, Paging, Result, decode, ids, text, watch};
 
 /// A place in one job's history. The default is before its first event.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct EventCursor(i64);
 
 impl EventCursor {
@@ -26,7 +28,7 @@ impl EventCursor {
 /// The events that follow a cursor, oldest first.
 pub struct EventTail {
     pub events: Vec<Event>,
-    /// Where to read on from.
+    /// Where to read on from. It is never past the job's last event.
     pub cursor: EventCursor,
     /// Whether these are all the events there are for now.
     pub caught_up: bool,
@@ -34,6 +36,7 @@ pub struct EventTail {
     pub ended: bool,
 }
 
+#[derive(Debug, Deserialize)]
 struct Row {
     number: i64,
     step: Option<i64>,
@@ -71,37 +74,47 @@ impl Db {
             kind.map(|kind| kind == EventKind::Metrics),
             i64::from(paging.limit),
         );
-        query.fetch_all(&self.pool).await?.into_iter().map(|row| row.into_event(job_id)).collect()
+        let rows = query.fetch_all(&mut *self.begin_filtering().await?).await?;
+        rows.into_iter().map(|row| row.into_event(job_id)).collect()
     }
 
     /// The caller has checked whose job it is. A job that does not exist has ended.
     pub async fn events_after(&self, job_id: &str, cursor: EventCursor, limit: u32) -> Result<EventTail> {
-        // The status is read first: all events up to the one that announced it are visible by then.
-        let job = sqlx::query!("SELECT status, last_event FROM jobs WHERE id = $1", job_id);
-        let (terminal, last_event) = match job.fetch_optional(&self.pool).await? {
-            Some(job) => (decode::<Status>(job.status)?.is_terminal(), job.last_event),
-            None => (true, 0),
-        };
-        let mut rows = Vec::new();
-        if last_event > cursor.0 {
-            let query = sqlx::query_as!(
-                Row,
-                "SELECT number, step, created_at, level, message, data FROM events
-                 WHERE job_id = $1 AND number > $2 AND number <= $3 ORDER BY number LIMIT $4",
-                job_id,
-                cursor.0,
-                last_event,
-                i64::from(limit),
-            );
-            rows = query.fetch_all(&self.pool).await?;
-        }
-        let caught_up = rows.len() < limit as usize;
-        Ok(EventTail {
-            cursor: rows.last().map_or(cursor, |row| EventCursor(row.number)),
-            events: rows.into_iter().map(|row| row.into_event(job_id)).collect::<Result<_>>()?,
-            caught_up,
-            ended: terminal && caught_up,
-        })
+        Ok(self.tails(&[(job_id.to_owned(), cursor)], limit).await?.remove(0))
+    }
+
+    /// [`Self::events_after`] for many jobs in one query.
+    pub async fn tails(&self, places: &[(String, EventCursor)], limit: u32) -> Result<Vec<EventTail>> {
+        let (job_ids, numbers): (Vec<_>, Vec<_>) = places.iter().map(|(id, cursor)| (id.clone(), cursor.0)).unzip();
+        let query = sqlx::query!(
+            r#"SELECT status AS "status?", last_event AS "last_event?", rows AS "rows: Json<Vec<Row>>"
+               FROM unnest($1::text[], $2::bigint[]) WITH ORDINALITY AS asked (id, after, place)
+               LEFT JOIN LATERAL (
+                   SELECT status, last_event, (
+                       SELECT json_agg(tail ORDER BY number) FROM (
+                           SELECT number, step, created_at, level, message, data FROM events
+                           WHERE last_event > after AND job_id = jobs.id AND number > after ORDER BY number LIMIT $3
+                       ) AS tail
+                   ) AS rows
+                   FROM jobs WHERE id = asked.id LIMIT 1
+               ) AS job ON true
+               ORDER BY place"#,
+            &job_ids,
+            &numbers,
+            i64::from(limit),
+        );
+        let tails = query.fetch_all(&self.pool).await?.into_iter().zip(places).map(|(job, (job_id, asked))| {
+            let rows = job.rows.map(|rows| rows.0).unwrap_or_default();
+            let terminal = job.status.map(decode).transpose()?.is_none_or(Status::is_terminal);
+            let cut_at = rows.last().filter(|_| rows.len() == limit as usize).map(|row| row.number);
+            Ok(EventTail {
+                cursor: cut_at.or(job.last_event).map_or(*asked, EventCursor),
+                events: rows.into_iter().map(|row| row.into_event(job_id)).collect::<Result<_>>()?,
+                caught_up: cut_at.is_none(),
+                ended: terminal && cut_at.is_none(),
+            })
+        });
+        tails.collect()
     }
 }
 

@@ -8,20 +8,32 @@ mod progress;
 
 use std::time::Duration;
 
+use luthier_spec::device::DeviceProfile;
 use luthier_spec::{JobSpec, Status};
 use serde_json::Value;
 use sqlx::PgTransaction;
 
-pub use ending::Ending;
+pub use ending::{Acceptance, Ending};
 
 use crate::control::{enter, waiting};
-use crate::{Db, Error, Result, decode, text};
+use crate::{Db, Error, Grants, Result, decode, queue, text, workers};
 
 /// The kinds of work on a job. They are claimed apart, so that a preflight never waits behind a training run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Task {
+#[derive(Clone, Copy, Debug)]
+pub enum Task<'a> {
     Preflight,
-    Train,
+    /// A job that fits this device.
+    Train(&'a DeviceProfile),
+}
+
+impl<'a> Task<'a> {
+    pub(crate) fn device(self) -> Option<&'a DeviceProfile> {
+        if let Self::Train(device) = self { Some(device) } else { None }
+    }
+
+    pub(crate) fn waiting_status(self) -> Status {
+        waiting(self.device().is_some())
+    }
 }
 
 /// What a heartbeat tells the worker to do.
@@ -49,28 +61,48 @@ pub struct Lease {
 }
 
 impl Db {
-    /// Takes the oldest job that waits for this task. The lease lapses if it has no heartbeat for `duration`.
-    pub async fn claim(&self, task: Task, worker: &str, duration: Duration) -> Result<Option<Lease>> {
+    /// Takes the job whose turn it is for this task. The lease lapses if it has no heartbeat for `duration`.
+    pub async fn claim(&self, task: Task<'_>, worker: &str, duration: Duration) -> Result<Option<Lease>> {
         self.release_lapsed_leases().await?;
+        // An idle worker's look takes no lock.
+        while queue::next(&self.pool, task).await?.is_some() {
+            if let Some(lease) = self.claim_in_turn(task, worker, duration).await? {
+                return Ok(Some(lease));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn claim_in_turn(&self, task: Task<'_>, worker: &str, duration: Duration) -> Result<Option<Lease>> {
+        let status = text(&task.waiting_status());
+        let worker = task.device().map_or(worker.to_owned(), |device| workers::place(worker, device));
         let mut tx = self.pool.begin().await?;
+        // Claims at the same moment would all find the same project short of its share.
+        sqlx::query!("SELECT FROM pg_advisory_xact_lock(hashtext('luthier ' || $1))", status).execute(&mut *tx).await?;
+        let Some(id) = queue::next(&mut *tx, task).await? else { return Ok(None) };
         let claim = sqlx::query!(
-            "UPDATE jobs SET attempt = attempt + 1, worker = $2, lease_expires_at = now() + make_interval(secs => $3)
-             WHERE id = (
-                 SELECT id FROM jobs WHERE status = $1 AND worker IS NULL AND not_before <= now()
-                 ORDER BY id LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
+            "WITH claimed AS (
+                 UPDATE jobs SET attempt = attempt + 1, worker = $3,
+                     lease_expires_at = clock_timestamp() + make_interval(secs => $4)
+                 WHERE id = $1 AND status = $2 AND worker IS NULL
+                 RETURNING project_id, attempt, spec, inputs
+             ), turn AS (
+                 INSERT INTO turns SELECT project_id, $2, clock_timestamp() FROM claimed
+                 ON CONFLICT (project_id, status) DO UPDATE SET taken_at = excluded.taken_at
              )
-             RETURNING id, project_id, attempt, spec, inputs",
-            text(&waiting(task == Task::Train)),
+             SELECT * FROM claimed",
+            id,
+            status,
             worker,
             duration.as_secs_f64(),
         );
         let Some(job) = claim.fetch_optional(&mut *tx).await? else { return Ok(None) };
-        if task == Task::Train {
-            enter(&mut tx, &job.id, Status::Running, &format!("Running on {worker}")).await?;
+        if task.device().is_some() {
+            enter(&mut tx, &id, Status::Running, &format!("Running on {worker}")).await?;
         }
         tx.commit().await?;
         Ok(Some(Lease {
-            job_id: job.id,
+            job_id: id,
             project: job.project_id,
             attempt: job.attempt as u64,
             spec: decode(job.spec)?,
@@ -82,6 +114,10 @@ impl Db {
 }
 
 impl Lease {
+    pub async fn grants(&self) -> Result<Grants> {
+        self.db.job_grants(&self.job_id).await
+    }
+
     /// Keeps the lease. It writes only when a tenth of the lease has passed, so it can be called often.
     pub async fn heartbeat(&self) -> Result<Directive> {
         let beat = sqlx::query!(
@@ -108,7 +144,7 @@ impl Lease {
         let mut tx = self.db.pool.begin().await?;
         let lock = sqlx::query_as!(
             Held,
-            r#"SELECT id, step, pause_requested, inputs IS NOT NULL AS "accepted!"
+            r#"SELECT id, step, sparkline, pause_requested, inputs IS NOT NULL AS "accepted!"
                FROM jobs WHERE id = $1 AND attempt = $2 AND worker IS NOT NULL FOR NO KEY UPDATE"#,
             self.job_id,
             self.attempt as i64,
@@ -122,6 +158,7 @@ impl Lease {
 struct Held {
     id: String,
     step: i64,
+    sparkline: Vec<f32>,
     pause_requested: bool,
     accepted: bool,
 }

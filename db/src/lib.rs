@@ -2,17 +2,25 @@
 //!
 //! Queries are checked at compile time against `.sqlx/`. After changing one, run `db/refresh-queries.sh`.
 
-mod access;
 mod checkpoints;
 mod control;
 mod error;
 mod events;
+mod garbage;
+mod history;
 mod ids;
 mod jobs;
+mod keys;
 mod lease;
+mod multipart;
 mod private;
+mod projects;
+mod queue;
+mod sparkline;
+pub mod tasks;
 mod uploads;
 mod watch;
+mod workers;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,27 +29,32 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use sqlx::postgres::PgPoolOptions;
-use sqlx::{Executor, PgPool};
+use sqlx::{Connection, Executor, PgPool, PgTransaction};
 
-pub use access::Caller;
 pub use checkpoints::Checkpoint;
 pub use control::Action;
 pub use error::{Error, Result};
 pub use events::{EventCursor, EventTail};
-pub use ids::upload_id;
+pub use garbage::{EndedAttempts, Garbage, GarbageKind};
+pub use history::{History, Step};
+pub use ids::{PROJECT_PREFIX, job_of_results, part_id};
 pub use jobs::{JobFilter, NewJob, Repeat, tuned_model_name};
-pub use lease::{Directive, Ending, Lease, Task};
+pub use keys::Caller;
+pub use lease::{Acceptance, Directive, Ending, Lease, Task};
+pub use multipart::Part;
 pub use private::PrivatePostgres;
+pub use projects::{DEFAULT_PROJECT, Grants};
 pub use uploads::{NewUpload, Upload, UploadFilter};
 pub use watch::Watch;
 
 const MAX_CONNECTIONS: u32 = 16;
 const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(10);
+const TRUSTED_IDLE: Duration = Duration::from_millis(100);
 const SESSION: &str = "
     -- A process that freezes inside a transaction must not keep its job's row locked.
     SET idle_in_transaction_session_timeout = '10s';
-    -- A list's filters are optional, and a plan made without their values could use none of their indexes.
-    SET plan_cache_mode = force_custom_plan;
+    -- No query here runs long enough to repay its compilation.
+    SET jit = off;
     SET client_min_messages = warning";
 
 /// A pool of connections to a migrated database. Clones share it.
@@ -72,6 +85,11 @@ impl Db {
         let pool = PgPoolOptions::new()
             .max_connections(MAX_CONNECTIONS)
             .acquire_timeout(ACQUIRE_TIMEOUT)
+            // A connection that worked a moment ago is not worth a round trip to test.
+            .test_before_acquire(false)
+            .before_acquire(|connection, used| {
+                Box::pin(async move { Ok(used.idle_for < TRUSTED_IDLE || connection.ping().await.is_ok()) })
+            })
             .after_connect(|connection, _| Box::pin(async move { connection.execute(SESSION).await.map(drop) }))
             .connect(url)
             .await
@@ -90,6 +108,11 @@ impl Db {
     pub async fn ping(&self) -> Result<()> {
         self.pool.execute("SELECT 1").await?;
         Ok(())
+    }
+
+    /// For a query with optional filters: a plan made once, without their values, could use none of their indexes.
+    async fn begin_filtering(&self) -> Result<PgTransaction<'static>> {
+        Ok(self.pool.begin_with("BEGIN READ ONLY; SET LOCAL plan_cache_mode = force_custom_plan").await?)
     }
 }
 

@@ -1,9 +1,11 @@
 //! Uploaded files. Their bytes are in object storage.
 
 use chrono::{DateTime, Utc};
-use luthier_spec::wire;
+use luthier_spec::{Finding, wire};
+use sqlx::PgConnection;
 
-use crate::{Db, Paging, Result};
+use crate::garbage::{self, GarbageKind, STRAGGLERS};
+use crate::{Db, Paging, Result, ids, projects};
 
 #[derive(Clone, Debug)]
 pub struct Upload {
@@ -20,6 +22,7 @@ pub struct Upload {
 }
 
 pub struct NewUpload<'a> {
+    /// From [`Db::expect_upload`].
     pub id: &'a str,
     pub filename: &'a str,
     pub purpose: &'a str,
@@ -59,21 +62,18 @@ impl From<Upload> for wire::File {
 }
 
 impl Db {
+    /// The id for a file that is about to be stored. Its object is swept unless it is recorded within a day.
+    pub async fn expect_upload(&self, project: &str) -> Result<String> {
+        let id = ids::fresh("file-");
+        garbage::note(&self.pool, project, GarbageKind::File, &id, &[STRAGGLERS]).await?;
+        Ok(id)
+    }
+
     pub async fn record_upload(&self, project: &str, upload: NewUpload<'_>) -> Result<Upload> {
-        let query = sqlx::query_as!(
-            Row,
-            "INSERT INTO uploads (id, project_id, filename, purpose, key, bytes, sha256)
-             VALUES ($1, $2, $3, $4, $5, $6, $7)
-             RETURNING id, filename, purpose, key, bytes, sha256, created_at, deleted",
-            upload.id,
-            project,
-            upload.filename,
-            upload.purpose,
-            upload.key,
-            upload.bytes as i64,
-            upload.sha256,
-        );
-        Ok(query.fetch_one(&self.pool).await?.into())
+        let mut tx = self.pool.begin().await?;
+        let upload = record(&mut tx, project, upload).await?;
+        tx.commit().await?;
+        Ok(upload)
     }
 
     /// Also finds one that is [`Upload::deleted`].
@@ -102,33 +102,40 @@ impl Db {
             filter.oldest_first,
             i64::from(paging.limit),
         );
-        Ok(query.fetch_all(&self.pool).await?.into_iter().map(Upload::from).collect())
+        Ok(query.fetch_all(&mut *self.begin_filtering().await?).await?.into_iter().map(Upload::from).collect())
     }
 
-    /// Hides an upload. False if there is none to hide.
+    /// Hides an upload, which is swept once no job waits to copy it. False if there is none to hide.
     pub async fn delete_upload(&self, project: &str, id: &str) -> Result<bool> {
+        let mut tx = self.pool.begin().await?;
+        projects::lock(&mut tx, project).await?;
         let query = sqlx::query!(
             "UPDATE uploads SET deleted = true WHERE project_id = $1 AND id = $2 AND NOT deleted",
             project,
             id,
         );
-        Ok(query.execute(&self.pool).await?.rows_affected() > 0)
+        let hidden = query.execute(&mut *tx).await?.rows_affected() > 0;
+        tx.commit().await?;
+        Ok(hidden)
     }
+}
 
-    /// The ids and keys of some deleted uploads that no job waits to copy.
-    pub async fn unneeded_uploads(&self) -> Result<Vec<(String, String)>> {
-        let query = sqlx::query!(
-            "SELECT id, key FROM uploads WHERE deleted AND NOT EXISTS (
-                 SELECT FROM jobs
-                 WHERE status IN ('validating_files', 'paused') AND inputs IS NULL AND uploads.id = ANY (upload_ids)
-             ) LIMIT 100",
-        );
-        Ok(query.fetch_all(&self.pool).await?.into_iter().map(|row| (row.id, row.key)).collect())
-    }
-
-    /// Call it once the upload's object is gone.
-    pub async fn forget_upload(&self, id: &str) -> Result<()> {
-        sqlx::query!("DELETE FROM uploads WHERE id = $1 AND deleted", id).execute(&self.pool).await?;
-        Ok(())
-    }
+/// Takes the object back from the sweep, and fails if that has come first.
+pub(crate) async fn record(tx: &mut PgConnection, project: &str, upload: NewUpload<'_>) -> Result<Upload> {
+    let query = sqlx::query_as!(
+        Row,
+        "WITH spared AS (DELETE FROM garbage WHERE name = $1 AND NOT taken RETURNING id)
+         INSERT INTO uploads (id, project_id, filename, purpose, key, bytes, sha256)
+         SELECT $1, $2, $3, $4, $5, $6, $7 FROM spared
+         RETURNING id, filename, purpose, key, bytes, sha256, created_at, deleted",
+        upload.id,
+        project,
+        upload.filename,
+        upload.purpose,
+        upload.key,
+        upload.bytes as i64,
+        upload.sha256,
+    );
+    let late = || Finding::error("upload_expired", "The upload took over a day", "Upload the file again.");
+    Ok(query.fetch_optional(tx).await?.ok_or_else(late)?.into())
 }

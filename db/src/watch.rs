@@ -1,12 +1,13 @@
 //! Waiting for changes. Polling alone is correct; NOTIFY only cuts the wait short.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use sqlx::postgres::PgListener;
 use sqlx::{PgConnection, PgPool};
-use tokio::sync::watch;
+use tokio::sync::{broadcast, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{Db, Result};
@@ -15,6 +16,7 @@ const CHANNEL: &str = "luthier";
 /// The topic of jobs that become claimable. Every other topic is the id of a job with new events.
 pub(crate) const WORK: &str = "work";
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const HINT_BACKLOG: usize = 4096;
 
 /// Wakes the topic's watchers in every process when the transaction commits.
 pub(crate) async fn hint(tx: &mut PgConnection, topic: &str) -> Result<()> {
@@ -51,33 +53,43 @@ impl Drop for Watch {
 impl Db {
     /// Watches for jobs to claim.
     pub fn watch_work(&self) -> Watch {
-        self.hints.topics.watch(WORK)
+        self.watch(WORK)
     }
 
     /// Watches for a job's events, which every change of its status has.
     pub fn watch_job(&self, job_id: &str) -> Watch {
-        self.hints.topics.watch(job_id)
+        self.watch(job_id)
+    }
+
+    pub(crate) fn watch(&self, topic: &str) -> Watch {
+        self.hints.topics.watch(topic)
+    }
+
+    /// Every hint's topic, for one reader that follows many jobs. It must poll too.
+    pub fn hints(&self) -> broadcast::Receiver<String> {
+        self.hints.all.subscribe()
     }
 }
 
 /// One listening connection for all of a process's watches.
 pub(crate) struct Hints {
     topics: Topics,
+    all: broadcast::Sender<String>,
     _listener: AbortOnDropHandle<()>,
 }
 
 impl Hints {
     pub fn listen(pool: PgPool) -> Self {
-        let topics = Topics::default();
-        let relayed = topics.clone();
+        let (topics, all) = (Topics::default(), broadcast::Sender::new(HINT_BACKLOG));
+        let (relayed, sender) = (topics.clone(), all.clone());
         let listener = tokio::spawn(async move {
             loop {
-                let Err(error) = relayed.relay(&pool).await;
+                let Err(error) = relayed.relay(&pool, &sender).await;
                 tracing::debug!(%error, "not listening for hints; polling goes on");
                 tokio::time::sleep(POLL_INTERVAL).await;
             }
         });
-        Self { topics, _listener: AbortOnDropHandle::new(listener) }
+        Self { topics, all, _listener: AbortOnDropHandle::new(listener) }
     }
 }
 
@@ -102,7 +114,7 @@ impl Topics {
         Watch { hints: topic.hints.subscribe(), topic: name.to_owned(), topics: self.clone() }
     }
 
-    async fn relay(&self, pool: &PgPool) -> sqlx::Result<std::convert::Infallible> {
+    async fn relay(&self, pool: &PgPool, all: &broadcast::Sender<String>) -> sqlx::Result<Infallible> {
         let mut listener = PgListener::connect_with(pool).await?;
         listener.listen(CHANNEL).await?;
         loop {
@@ -110,6 +122,7 @@ impl Topics {
             if let Some(topic) = self.lock().get(hint.payload()) {
                 topic.hints.send_replace(());
             }
+            all.send(hint.payload().to_owned()).ok();
         }
     }
 }

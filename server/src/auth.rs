@@ -3,25 +3,42 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use axum::extract::{Request, State};
+use axum::extract::{FromRequestParts, Request, State};
 use axum::http::header::AUTHORIZATION;
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
-use luthier_db::{Caller, Db};
+use luthier_db::{Caller, DEFAULT_PROJECT, Db};
 use luthier_spec::Finding;
+use luthier_spec::wire::ProjectChange;
 
 use crate::error::{ApiError, ApiResult};
-use crate::{AppState, StartError};
+use crate::{AppState, StartError, projects};
 
 /// In the data folder.
 pub const API_KEY_FILE: &str = "api_key";
-const KEY_VARIABLE: &str = "LUTHIER_API_KEY";
-const DEFAULT_PROJECT: &str = "default";
+pub(crate) const KEY_VARIABLE: &str = "LUTHIER_API_KEY";
 const ADMIN_KEY_NAME: &str = "admin";
 
 /// The caller, in a handler under `/v1`.
 pub(crate) type Auth = axum::Extension<Caller>;
+
+/// Among a handler's arguments, it refuses all but admin keys.
+pub(crate) struct Admin;
+
+impl<S: Sync> FromRequestParts<S> for Admin {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(request: &mut Parts, _: &S) -> ApiResult<Self> {
+        request.extensions.get::<Caller>().filter(|caller| caller.admin).map(|_| Self).ok_or_else(admin_only)
+    }
+}
+
+pub(crate) fn admin_only() -> ApiError {
+    let finding = Finding::error("admin_only", "Only an admin key may do this", "Ask the service's operator.");
+    ApiError::new(StatusCode::FORBIDDEN, finding)
+}
 
 /// Makes `given` the admin key of the default project or, without it, the key in the data folder, which is generated if
 /// it is not there. It replaces the one before it, wherever that came from.
@@ -38,12 +55,23 @@ pub async fn install_admin_key(db: &Db, given: Option<&str>, data_dir: &Path) ->
     Ok(key)
 }
 
+/// Replaces the roots of the default project.
+pub async fn install_roots(db: &Db, roots: Vec<String>) -> Result<(), StartError> {
+    projects::check_roots(&roots).map_err(Box::new)?;
+    db.change_project(DEFAULT_PROJECT, &ProjectChange { roots: Some(roots), hub_token: None }).await?;
+    Ok(())
+}
+
+pub(crate) fn generate_key() -> String {
+    format!("lk-{}", hex::encode(rand::random::<[u8; 24]>()))
+}
+
 fn read_or_generate(data_dir: &Path, file: &Path) -> io::Result<String> {
     if !file.try_exists()? {
         std::fs::create_dir_all(data_dir)?;
         // A temporary file is its owner's alone, and appears under the real name whole or not at all.
         let mut fresh = tempfile::NamedTempFile::new_in(data_dir)?;
-        writeln!(fresh, "lk-{}", hex::encode(rand::random::<[u8; 24]>()))?;
+        writeln!(fresh, "{}", generate_key())?;
         fresh.as_file().sync_all()?;
         if let Err(failed) = fresh.persist_noclobber(file)
             && failed.error.kind() != io::ErrorKind::AlreadyExists
@@ -60,13 +88,17 @@ pub(crate) fn needs_key(path: &str) -> bool {
 
 /// Goes by the path and not by the route, so that nothing added under `/v1` can be left open.
 pub(crate) async fn require_key(State(app): AppState, mut request: Request, next: Next) -> ApiResult<Response> {
-    if needs_key(request.uri().path()) {
-        match authenticate(&app.db, request.headers()).await {
-            Ok(caller) => request.extensions_mut().insert(caller),
-            Err(refusal) => return Err(refusal.before_reading(request)),
-        };
+    if !needs_key(request.uri().path()) {
+        return Ok(next.run(request).await);
     }
-    Ok(next.run(request).await)
+    let caller = match authenticate(&app.db, request.headers()).await {
+        Ok(caller) => caller,
+        Err(refusal) => return Err(refusal.before_reading(request)),
+    };
+    let key_id = caller.key_id.clone();
+    tracing::Span::current().record("project", &caller.project).record("key_id", &key_id);
+    request.extensions_mut().insert(caller);
+    Ok(next.run(request).await.map(|body| app.open_replies.guard(key_id, body)))
 }
 
 async fn authenticate(db: &Db, headers: &HeaderMap) -> ApiResult<Caller> {

@@ -42,6 +42,14 @@ impl ApiError {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, finding)
     }
 
+    /// The database or the storage has no room. Trying again does not help until somebody frees some.
+    fn full(part: &str, cause: impl Display) -> Self {
+        tracing::error!(%cause, "the {part} is full");
+        let remedy = "Delete files or jobs that are no longer needed, or have the operator add space.";
+        let finding = Finding::error(format!("{part}_full"), format!("The {part} has no space left"), remedy);
+        Self::new(StatusCode::INSUFFICIENT_STORAGE, finding)
+    }
+
     /// Discards the request's body for a moment. Closing on a client that is still sending would reset the connection,
     /// and the client would never see this error.
     pub fn before_reading(self, request: Request) -> Self {
@@ -54,6 +62,14 @@ impl ApiError {
         tracing::error!(%cause, "a request failed");
         let remedy = "The server's log has the cause, under this reply's x-request-id.";
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, Finding::error("internal_error", "The server failed", remedy))
+    }
+
+    pub fn body(self) -> ErrorBody {
+        let mut error = ErrorDetail::from(Findings::from(*self.finding));
+        if self.status.is_server_error() {
+            error.kind = "server_error".into();
+        }
+        ErrorBody { error }
     }
 }
 
@@ -72,6 +88,7 @@ impl From<luthier_db::Error> for ApiError {
     fn from(error: luthier_db::Error) -> Self {
         match error {
             luthier_db::Error::Refused(finding) => (*finding).into(),
+            error if error.is_full() => Self::full("database", error),
             error if error.is_transient() => Self::unavailable("database", error),
             error => Self::internal(error),
         }
@@ -83,6 +100,7 @@ impl From<luthier_storage::Error> for ApiError {
         use luthier_storage::Error::*;
         match error {
             Refused(finding) => (*finding).into(),
+            Full(_) => Self::full("storage", error),
             Unavailable(_) | Io(_) => Self::unavailable("storage", error),
             Missing(_) | Damaged(_) => Self::internal(error),
         }
@@ -91,14 +109,12 @@ impl From<luthier_storage::Error> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let mut error = ErrorDetail::from(Findings::from(*self.finding));
-        if self.status.is_server_error() {
-            error.kind = "server_error".into();
-        }
-        let mut response = (self.status, Json(ErrorBody { error })).into_response();
-        let headers = response.headers_mut();
-        match self.status {
-            StatusCode::SERVICE_UNAVAILABLE => headers.insert(RETRY_AFTER, HeaderValue::from_static("1")),
+        let mut response = (self.status, Json(self.body())).into_response();
+        let (status, headers) = (response.status(), response.headers_mut());
+        match status {
+            StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => {
+                headers.insert(RETRY_AFTER, HeaderValue::from_static("1"))
+            }
             StatusCode::UNAUTHORIZED => headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
             // OpenAI's SDK would otherwise repeat a request that fails the same way each time.
             _ => headers.insert("x-should-retry", HeaderValue::from_static("false")),
@@ -138,6 +154,8 @@ pub(crate) async fn normalize(request: Request, next: Next) -> Response {
             Finding::error("invalid_request", String::from_utf8_lossy(&text), REMEDY)
         }
     };
+    // OpenAI answers a body of the wrong shape with 400.
+    let status = if status == StatusCode::UNPROCESSABLE_ENTITY { StatusCode::BAD_REQUEST } else { status };
     let allow = parts.headers.get(ALLOW).map(|methods| [(ALLOW, methods.clone())]);
     (allow, ApiError::new(status, finding)).into_response()
 }

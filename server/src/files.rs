@@ -1,36 +1,28 @@
 //! `/v1/files`. Bytes stream between the client and the storage, and are never held whole.
 
-use std::io;
+pub(crate) mod receive;
+
 use std::sync::Arc;
 
 use axum::Json;
-use axum::body::{Body, HttpBody};
-use axum::extract::multipart::{Field, MultipartError};
-use axum::extract::{FromRequest, Multipart, Path, Query, Request, State};
-use axum::http::StatusCode;
+use axum::body::Body;
+use axum::extract::multipart::Field;
+use axum::extract::{Multipart, Path, Query, Request, State};
 use axum::http::header::{CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
-use axum::response::IntoResponse;
-use futures::{StreamExt, TryStreamExt};
+use axum::response::{IntoResponse, Response};
 use luthier_db::{NewUpload, Upload, UploadFilter};
 use luthier_spec::Finding;
 use luthier_spec::wire::{Deleted, File, Page};
 use luthier_storage::{Object, keys};
 use serde::Deserialize;
-use tracing::Instrument;
 use utoipa::{IntoParams, ToSchema};
 
+use self::receive::{invalid_form, to_the_end, unreadable};
 use crate::auth::Auth;
 use crate::error::{ApiError, ApiResult};
+use crate::metrics::{self, ResultFile};
 use crate::paging::{MAX_LIMIT, PageQuery, page};
-use crate::{App, AppState, housekeeping};
-
-const PURPOSES: [&str; 6] = ["fine-tune", "user_data", "assistants", "batch", "vision", "evals"];
-const MAX_FILENAME_BYTES: usize = 1024;
-
-/// The largest file, and room for the form around it.
-pub(crate) fn max_request_bytes(app: &App) -> u64 {
-    app.config.max_upload_bytes.saturating_add(64 << 10)
-}
+use crate::{App, AppState, sweep};
 
 #[derive(Default, ToSchema)]
 struct UploadForm {
@@ -48,17 +40,12 @@ struct UploadForm {
     responses((status = OK, body = File))
 )]
 pub(crate) async fn upload_file(State(app): AppState, caller: Auth, request: Request) -> ApiResult<Json<File>> {
-    if request.body().size_hint().lower() > max_request_bytes(&app) {
-        return Err(too_large(&app).before_reading(request));
-    }
-    let form = Multipart::from_request(request, &()).await.map_err(|error| invalid_form(error.body_text()))?;
-    // In a task of its own, so that it cleans up even if the client hangs up.
-    let upload = tokio::spawn(receive(app, caller.0.project, form).in_current_span());
-    Ok(Json(upload.await.map_err(ApiError::internal)??.into()))
+    let form = receive::open_form(&app, request).await?;
+    Ok(Json(to_the_end(receive_file(app, caller.0.project, form)).await?.into()))
 }
 
-async fn receive(app: Arc<App>, project: String, form: Multipart) -> ApiResult<Upload> {
-    let id = luthier_db::upload_id();
+async fn receive_file(app: Arc<App>, project: String, form: Multipart) -> ApiResult<Upload> {
+    let id = app.db.expect_upload(&project).await?;
     let key = keys::upload(&project, &id);
     let refusal = match read_form(&app, &key, form).await {
         Ok(UploadForm { file: Some((filename, Object { bytes, sha256, .. })), purpose: Some(purpose) }) => {
@@ -70,9 +57,7 @@ async fn receive(app: Arc<App>, project: String, form: Multipart) -> ApiResult<U
         Ok(UploadForm { purpose: None, .. }) => invalid_form("The form has no `purpose`"),
         Err(refusal) => refusal,
     };
-    if let Err(error) = app.storage.delete(&key).await {
-        tracing::warn!(key, %error, "a refused upload may stay in storage");
-    }
+    receive::discard(&app, &key).await;
     Err(refusal)
 }
 
@@ -95,44 +80,13 @@ async fn read_purpose(app: &App, mut field: Field<'_>) -> ApiResult<&'static str
     {
         text.extend(chunk);
     }
-    let purpose = PURPOSES.into_iter().find(|purpose| purpose.as_bytes() == text);
-    purpose.ok_or_else(|| invalid_form(format!("`purpose` is not one of {}", PURPOSES.join(", "))))
+    receive::check_purpose(&text)
 }
 
 async fn store(app: &App, key: &str, field: Field<'_>) -> ApiResult<(String, Object)> {
     let filename = field.file_name().unwrap_or_default().to_owned();
-    if !(1..=MAX_FILENAME_BYTES).contains(&filename.len()) || filename.contains(char::is_control) {
-        return Err(invalid_form(format!("`file` needs a name of 1 to {MAX_FILENAME_BYTES} printable bytes")));
-    }
-    let (mut received, mut refusal) = (0, None);
-    let body = field.map_err(|error| unreadable(app, &error)).map(|chunk| {
-        received += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
-        let chunk = if received > app.config.max_upload_bytes { Err(too_large(app)) } else { chunk };
-        chunk.map_err(|error| {
-            refusal = Some(error);
-            io::Error::from(io::ErrorKind::InvalidData)
-        })
-    });
-    let stored = app.storage.put(key, body).await;
-    Ok((filename, stored.map_err(|error| refusal.unwrap_or_else(|| error.into()))?))
-}
-
-fn invalid_form(message: impl Into<String>) -> ApiError {
-    let remedy = "Send a multipart form with one `file` and `purpose=fine-tune`.";
-    Finding::error("invalid_upload", message, remedy).into()
-}
-
-fn unreadable(app: &App, error: &MultipartError) -> ApiError {
-    match error.status() {
-        StatusCode::PAYLOAD_TOO_LARGE => too_large(app),
-        _ => invalid_form(format!("The form cannot be read: {}", error.body_text())),
-    }
-}
-
-fn too_large(app: &App) -> ApiError {
-    let message = format!("The file is larger than the limit of {} bytes", app.config.max_upload_bytes);
-    let remedy = "Split it into several files, or raise the server's limit.";
-    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, Finding::error("file_too_large", message, remedy).param("file"))
+    receive::check_filename(&filename)?;
+    Ok((filename, receive::store(app, key, field).await?))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -170,7 +124,10 @@ pub(crate) async fn list_files(
 /// Get a file's description.
 #[utoipa::path(get, path = "/v1/files/{id}", tag = "files", responses((status = OK, body = File)))]
 pub(crate) async fn get_file(State(app): AppState, caller: Auth, Path(id): Path<String>) -> ApiResult<Json<File>> {
-    Ok(Json(find(&app, &caller, &id).await?.into()))
+    match ResultFile::find(&app, &caller, &id).await? {
+        Some(results) => Ok(Json(results.describe().await?)),
+        None => Ok(Json(find(&app, &caller, &id).await?.into())),
+    }
 }
 
 /// Get a file's bytes.
@@ -178,20 +135,23 @@ pub(crate) async fn get_file(State(app): AppState, caller: Auth, Path(id): Path<
     get, path = "/v1/files/{id}/content", tag = "files",
     responses((status = OK, content_type = "application/octet-stream"))
 )]
-pub(crate) async fn download_file(
-    State(app): AppState,
-    caller: Auth,
-    Path(id): Path<String>,
-) -> ApiResult<impl IntoResponse> {
-    let Upload { key, bytes, sha256, .. } = find(&app, &caller, &id).await?;
-    let body = Body::from_stream(app.storage.get(&Object { key, bytes, sha256 }).await?);
+pub(crate) async fn download_file(State(app): AppState, caller: Auth, Path(id): Path<String>) -> ApiResult<Response> {
     // A browser must never take a user's file for a page.
     let inert = [
         (CONTENT_TYPE, "application/octet-stream"),
         (CONTENT_DISPOSITION, "attachment"),
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),
     ];
-    Ok((inert, [(CONTENT_LENGTH, bytes.to_string())], body))
+    if let Some(results) = ResultFile::find(&app, &caller, &id).await? {
+        return Ok((inert, Body::from_stream(metrics::csv(results.history))).into_response());
+    }
+    let Upload { key, bytes, sha256, .. } = find(&app, &caller, &id).await?;
+    let body = match app.storage.get(&Object { key, bytes, sha256 }).await {
+        Ok(body) => Body::from_stream(body),
+        // The file may have been deleted since it was found.
+        Err(error) => return Err(find(&app, &caller, &id).await.err().unwrap_or_else(|| error.into())),
+    };
+    Ok((inert, [(CONTENT_LENGTH, bytes.to_string())], body).into_response())
 }
 
 /// Delete a file. Jobs that were created with it still train.
@@ -201,10 +161,14 @@ pub(crate) async fn delete_file(
     caller: Auth,
     Path(id): Path<String>,
 ) -> ApiResult<Json<Deleted>> {
+    if ResultFile::find(&app, &caller, &id).await?.is_some() {
+        let message = format!("{id} shows a job's metrics, and takes no storage of its own");
+        return Err(Finding::error("file_belongs_to_job", message, "Delete the job.").into());
+    }
     if !app.db.delete_upload(&caller.project, &id).await? {
         return Err(ApiError::not_found("file", &id));
     }
-    housekeeping::purge_uploads(&app).await;
+    sweep::hasten(&app, &caller.project).await;
     Ok(Json(Deleted { id, object: "file".into(), deleted: true }))
 }
 

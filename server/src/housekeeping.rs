@@ -2,31 +2,33 @@
 
 use std::time::Duration;
 
-use crate::App;
+use crate::{App, sweep};
 
-const INTERVAL: Duration = Duration::from_secs(2);
+const SECOND: Duration = Duration::from_secs(1);
 
+/// Each chore has its own loop, so that slow storage delays no other.
 pub(crate) async fn run(app: &App) {
-    loop {
+    tokio::join!(
+        app.feeds.run(&app.db),
+        repeat(SECOND, "cut revoked keys' streams", || app.open_replies.cut_revoked(&app.db)),
         // Workers do this when they look for work, but a job whose only worker died must not go on showing `running`.
-        if let Err(error) = app.db.release_lapsed_leases().await {
-            tracing::warn!(%error, "lapsed leases were not released");
-        }
-        purge_uploads(app).await;
-        tokio::time::sleep(INTERVAL).await;
-    }
+        repeat(2 * SECOND, "release lapsed leases", || app.db.release_lapsed_leases()),
+        repeat(10 * SECOND, "forget abandoned calls", || app.db.forget_abandoned_calls()),
+        repeat(600 * SECOND, "forget expired workers and uploads", || app.db.forget_expired()),
+        repeat(2 * SECOND, "sweep the storage", || sweep::run(app, None)),
+    );
 }
 
-/// Frees the storage of deleted files. What fails now is left for the next round.
-pub(crate) async fn purge_uploads(app: &App) {
-    let purge = async {
-        for (id, key) in app.db.unneeded_uploads().await? {
-            app.storage.delete(&key).await?;
-            app.db.forget_upload(&id).await?;
+async fn repeat<F: Future<Output = luthier_db::Result<()>>>(interval: Duration, what: &str, chore: impl Fn() -> F) {
+    let mut failing = false;
+    loop {
+        let outcome = chore().await;
+        if let Err(error) = &outcome
+            && !failing
+        {
+            tracing::warn!(%error, "cannot {what} for now");
         }
-        Ok::<_, Box<dyn std::error::Error>>(())
-    };
-    if let Err(error) = purge.await {
-        tracing::warn!(%error, "deleted files were not purged");
+        failing = outcome.is_err();
+        tokio::time::sleep(interval).await;
     }
 }

@@ -7,7 +7,7 @@ use axum::body::Bytes;
 use axum::extract::{Path, Query, State};
 use axum::http::HeaderMap;
 use luthier_db::{Action, JobFilter, NewJob, Repeat};
-use luthier_spec::wire::{Job, Page};
+use luthier_spec::wire::{Deleted, Job, Page};
 use luthier_spec::{Finding, JobSpec, Status};
 use serde::Deserialize;
 use tokio::time::Instant;
@@ -16,7 +16,7 @@ use utoipa::IntoParams;
 use crate::auth::Auth;
 use crate::error::{ApiError, ApiResult};
 use crate::paging::{PageQuery, page};
-use crate::{App, AppState, admission};
+use crate::{App, AppState, admission, sweep};
 
 /// How long the reply to a pause waits for the worker's checkpoint.
 const PAUSE_PATIENCE: Duration = Duration::from_secs(10);
@@ -33,17 +33,21 @@ pub(crate) async fn create_job(
     headers: HeaderMap,
     body: Bytes,
 ) -> ApiResult<Json<Job>> {
-    let value = serde_json::from_slice(&body).map_err(|error| {
-        Finding::error("malformed_spec", format!("The body is not JSON: {error}"), "Send the job spec as JSON.")
-    })?;
-    let spec = JobSpec::from_value(value)?;
+    let spec = parse_spec(&body)?;
     let request = NewJob { caller: &caller, spec: &spec, repeat: repeat(&headers)? };
     // Before admission, which a repeat may no longer pass.
     if let Some(job) = app.db.repeated_job(&request).await? {
         return Ok(Json(job));
     }
-    let uploads = admission::admit(&app, &caller, &spec).await?;
-    Ok(Json(app.db.create_job(&request, &uploads).await?))
+    let source_ids = admission::admit(&app, &caller, &spec).await?;
+    Ok(Json(app.db.create_job(&request, &source_ids).await?))
+}
+
+pub(crate) fn parse_spec(body: &[u8]) -> ApiResult<JobSpec> {
+    let value = serde_json::from_slice(body).map_err(|error| {
+        Finding::error("malformed_spec", format!("The body is not JSON: {error}"), "Send the job spec as JSON.")
+    })?;
+    Ok(JobSpec::from_value(value)?)
 }
 
 fn repeat(headers: &HeaderMap) -> Result<Repeat<'_>, Finding> {
@@ -66,6 +70,8 @@ pub(crate) struct JobQuery {
     status: Option<Status>,
     /// `metadata[KEY]=VALUE` keeps the jobs with that pair, and `metadata=null` those without metadata.
     metadata: Option<String>,
+    /// Keeps the jobs whose id, suffix, model or metadata holds this text, in any case.
+    search: Option<String>,
 }
 
 /// List jobs, newest first.
@@ -77,7 +83,7 @@ pub(crate) async fn list_jobs(
     State(app): AppState,
     caller: Auth,
     Query(query): Query<PageQuery>,
-    Query(JobQuery { status, metadata }): Query<JobQuery>,
+    Query(JobQuery { status, metadata, search }): Query<JobQuery>,
     Query(pairs): Query<Vec<(String, String)>>,
 ) -> ApiResult<Json<Page<Job>>> {
     let without_metadata = match metadata.as_deref() {
@@ -92,7 +98,7 @@ pub(crate) async fn list_jobs(
     let key = |name: &str| Some(name.strip_prefix("metadata[")?.strip_suffix(']')?.to_owned());
     let metadata = pairs.into_iter().filter_map(|(name, value)| Some((key(&name)?, value))).collect();
     let paging = query.paging(20);
-    let jobs = app.db.jobs(&caller.project, &JobFilter { metadata, without_metadata, status }, paging).await?;
+    let jobs = app.db.jobs(&caller.project, &JobFilter { metadata, without_metadata, status, search }, paging).await?;
     Ok(page(jobs, paging, |job| &job.id))
 }
 
@@ -100,6 +106,17 @@ pub(crate) async fn list_jobs(
 #[utoipa::path(get, path = "/v1/fine_tuning/jobs/{id}", tag = "jobs", responses((status = OK, body = Job)))]
 pub(crate) async fn get_job(State(app): AppState, caller: Auth, Path(id): Path<String>) -> ApiResult<Json<Job>> {
     Ok(Json(find(&app, &caller, &id).await?))
+}
+
+/// Delete a paused or ended job, with its events, checkpoints and exports.
+#[utoipa::path(delete, path = "/v1/fine_tuning/jobs/{id}", tag = "jobs", responses((status = OK, body = Deleted)))]
+pub(crate) async fn delete_job(State(app): AppState, caller: Auth, Path(id): Path<String>) -> ApiResult<Json<Deleted>> {
+    if !app.db.delete_job(&caller.project, &id).await? {
+        return Err(ApiError::not_found("job", &id));
+    }
+    tracing::info!(job = id, "deleted a job");
+    sweep::hasten(&app, &caller.project).await;
+    Ok(Json(Deleted { id, object: "fine_tuning.job".into(), deleted: true }))
 }
 
 /// Cancel a job. Its checkpoints stay.
@@ -129,6 +146,10 @@ pub(crate) async fn resume_job(State(app): AppState, caller: Auth, Path(id): Pat
 
 async fn control(app: &App, caller: &Auth, id: &str, action: Action) -> ApiResult<Job> {
     app.db.control_job(&caller.project, id, action).await?.ok_or_else(|| ApiError::not_found("job", id))
+}
+
+pub(crate) async fn check_owner(app: &App, caller: &Auth, id: &str) -> ApiResult<()> {
+    if app.db.has_job(&caller.project, id).await? { Ok(()) } else { Err(ApiError::not_found("job", id)) }
 }
 
 /// The job, if it is the caller's.

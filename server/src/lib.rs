@@ -3,16 +3,25 @@
 mod admission;
 mod auth;
 mod checkpoints;
+mod dashboard;
 mod error;
 mod events;
 mod files;
 mod health;
 mod housekeeping;
 mod jobs;
+mod keys;
 mod links;
+mod metrics;
 mod paging;
+mod projects;
+mod revocation;
 mod routes;
+mod sweep;
+mod tasks;
 mod telemetry;
+mod uploads;
+mod workers;
 
 use std::io;
 use std::path::PathBuf;
@@ -21,11 +30,11 @@ use std::time::Duration;
 
 use axum::serve::ListenerExt;
 use luthier_db::Db;
-use luthier_storage::{Hub, Storage};
+use luthier_storage::Storage;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-pub use auth::{API_KEY_FILE, install_admin_key};
+pub use auth::{API_KEY_FILE, install_admin_key, install_roots};
 
 /// How long requests in flight may go on after a shutdown begins.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
@@ -37,13 +46,21 @@ pub struct Config {
     pub max_upload_bytes: u64,
     /// How long a download link works.
     pub link_lifetime: Duration,
-    /// Asked at create whether the model exists. Without it, an unknown model fails the job's preflight instead.
-    pub hub: Option<Hub>,
+    /// Whether to ask the Hub at create if the model exists. Otherwise an unknown model fails the job's preflight.
+    pub ask_hub: bool,
+    /// Luthier's own folders besides the storage, which no root opens to a project.
+    pub reserved: Vec<String>,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { public_url: None, max_upload_bytes: 8 << 30, link_lifetime: Duration::from_secs(24 * 3600), hub: None }
+        Self {
+            public_url: None,
+            max_upload_bytes: 8 << 30,
+            link_lifetime: Duration::from_secs(24 * 3600),
+            ask_hub: false,
+            reserved: Vec::new(),
+        }
     }
 }
 
@@ -58,6 +75,8 @@ pub enum StartError {
     #[error("the public URL {0:?} is not absolute. Write it like https://luthier.example.com")]
     InvalidPublicUrl(String),
     #[error(transparent)]
+    InvalidRoot(#[from] Box<luthier_spec::Finding>),
+    #[error(transparent)]
     Io(#[from] io::Error),
 }
 
@@ -67,6 +86,8 @@ struct App {
     storage: Storage,
     config: Config,
     links: links::Links,
+    feeds: events::Feeds,
+    open_replies: revocation::OpenReplies,
     telemetry: telemetry::Telemetry,
     shutdown: CancellationToken,
 }
@@ -82,7 +103,16 @@ pub async fn serve(
     shutdown: CancellationToken,
 ) -> Result<(), StartError> {
     let links = links::Links::new(&db, &config, listener.local_addr()?).await?;
-    let app = Arc::new(App { db, storage, config, links, telemetry: Default::default(), shutdown: shutdown.clone() });
+    let app = Arc::new(App {
+        db,
+        storage,
+        config,
+        links,
+        feeds: Default::default(),
+        open_replies: Default::default(),
+        telemetry: Default::default(),
+        shutdown: shutdown.clone(),
+    });
     // Nagle's algorithm would hold an event back until the one before it is acknowledged.
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
     let server = axum::serve(listener, routes::router(&app)).with_graceful_shutdown(shutdown.clone().cancelled_owned());

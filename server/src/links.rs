@@ -1,4 +1,4 @@
-//! Download links. A link's token is `PROJECT.EXPIRY.SIGNATURE`, signed with a secret that all servers share.
+//! Download links. A link's token is `KEY_ID.EXPIRY.SIGNATURE`, signed with a secret that all servers share.
 
 use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
@@ -7,7 +7,7 @@ use axum::http::header::HOST;
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, Uri};
 use hmac::{Hmac, KeyInit, Mac};
-use luthier_db::Db;
+use luthier_db::{Caller, Db};
 use luthier_spec::Finding;
 use sha2::Sha256;
 
@@ -37,33 +37,36 @@ impl Links {
         })
     }
 
-    /// A link for the client that sent `headers`.
-    pub fn sign(&self, headers: &HeaderMap, project: &str, checkpoint_id: &str) -> String {
-        let claim = format!("{project}.{}", unix_time().saturating_add(self.lifetime).as_secs());
-        let signature = hex::encode(self.mac(&claim, checkpoint_id).finalize().into_bytes());
-        format!("{}/downloads/{checkpoint_id}/adapter.zip?token={claim}.{signature}", self.origin(headers))
+    /// A link to the checkpoint or export `id`, for the client that sent `headers`.
+    pub fn sign(&self, headers: &HeaderMap, caller: &Caller, id: &str, file_name: &str) -> String {
+        let claim = format!("{}.{}", caller.key_id, unix_time().saturating_add(self.lifetime).as_secs());
+        let signature = hex::encode(self.mac(&claim, id).finalize().into_bytes());
+        format!("{}/downloads/{id}/{file_name}?token={claim}.{signature}", self.origin(headers))
     }
 
-    /// The project that the token was signed for.
-    pub fn verify<'a>(&self, checkpoint_id: &str, token: &'a str) -> ApiResult<&'a str> {
+    /// The project of the key that the token was signed for.
+    pub async fn verify(&self, db: &Db, id: &str, token: &str) -> ApiResult<String> {
         let signed = token.rsplit_once('.').and_then(|(claim, signature)| {
             let bytes = hex::decode(signature).ok().filter(|bytes| hex::encode(bytes) == signature)?;
-            self.mac(claim, checkpoint_id).verify_slice(&bytes).ok()?;
-            let (project, expiry) = claim.split_once('.')?;
-            Some((project, Duration::from_secs(expiry.parse().ok()?)))
+            self.mac(claim, id).verify_slice(&bytes).ok()?;
+            let (key_id, expiry) = claim.split_once('.')?;
+            Some((key_id, Duration::from_secs(expiry.parse().ok()?)))
         });
         let (code, message) = match signed {
-            Some((project, expiry)) if unix_time() < expiry => return Ok(project),
+            Some((key_id, expiry)) if unix_time() < expiry => match db.key(key_id).await? {
+                Some(key) => return Ok(key.project),
+                None => ("link_expired", "The key that the download link was made for has been revoked"),
+            },
             Some(_) => ("link_expired", "The download link has expired"),
             None => ("invalid_link", "The download link is incomplete or altered"),
         };
-        let finding = Finding::error(code, message, "List the job's checkpoints again for a new link.");
+        let finding = Finding::error(code, message, "List the job's checkpoints or exports again for a new link.");
         Err(ApiError::new(StatusCode::FORBIDDEN, finding))
     }
 
-    fn mac(&self, claim: &str, checkpoint_id: &str) -> Hmac<Sha256> {
+    fn mac(&self, claim: &str, id: &str) -> Hmac<Sha256> {
         // The length keeps bytes from being moved from one part to the other.
-        self.keyed.clone().chain_update(format!("{} {claim}{checkpoint_id}", claim.len()))
+        self.keyed.clone().chain_update(format!("{} {claim}{id}", claim.len()))
     }
 
     fn origin(&self, headers: &HeaderMap) -> String {

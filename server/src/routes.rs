@@ -17,7 +17,10 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::{App, auth, checkpoints, error, events, files, health, jobs, telemetry};
+use crate::{
+    App, auth, checkpoints, dashboard, error, events, files, health, jobs, keys, metrics, projects, tasks, telemetry,
+    uploads, workers,
+};
 
 /// Of any request but an upload.
 const MAX_BODY_BYTES: usize = 1 << 20;
@@ -30,29 +33,41 @@ const MAX_BODY_BYTES: usize = 1 << 20;
 struct Api;
 
 pub(crate) fn router(app: &Arc<App>) -> Router {
-    let upload = OpenApiRouter::new().routes(routes!(files::upload_file));
+    let upload = OpenApiRouter::new().routes(routes!(files::upload_file)).routes(routes!(uploads::add_upload_part));
     let (router, mut api) = OpenApiRouter::with_openapi(Api::openapi())
-        .merge(upload.layer(DefaultBodyLimit::max(files::max_request_bytes(app) as usize)))
+        .merge(upload.layer(DefaultBodyLimit::max(files::receive::max_request_bytes(app) as usize)))
         .routes(routes!(files::list_files))
         .routes(routes!(files::get_file, files::delete_file))
         .routes(routes!(files::download_file))
+        .routes(routes!(uploads::create_upload))
+        .routes(routes!(uploads::complete_upload))
+        .routes(routes!(uploads::cancel_upload))
         .routes(routes!(jobs::create_job, jobs::list_jobs))
-        .routes(routes!(jobs::get_job))
+        .routes(routes!(jobs::get_job, jobs::delete_job))
         .routes(routes!(jobs::cancel_job))
         .routes(routes!(jobs::pause_job))
         .routes(routes!(jobs::resume_job))
         .routes(routes!(events::list_events))
         .routes(routes!(events::stream_events))
+        .routes(routes!(metrics::get_metrics))
         .routes(routes!(checkpoints::list_checkpoints))
         .routes(routes!(checkpoints::download_checkpoint))
+        .merge(tasks::routes())
+        .routes(routes!(workers::list_workers))
+        .routes(routes!(keys::get_me))
+        .routes(routes!(keys::create_key, keys::list_keys))
+        .routes(routes!(keys::delete_key))
+        .routes(routes!(projects::create_project, projects::list_projects))
+        .routes(routes!(projects::get_project, projects::update_project))
         .routes(routes!(health::liveness))
         .routes(routes!(health::readiness))
-        .routes(routes!(telemetry::metrics))
+        .routes(routes!(telemetry::prometheus))
         .split_for_parts();
     describe_keys_and_errors(&mut api);
     // A request passes the layers from the last to the first.
     router
         .route("/openapi.json", get(Json(api)))
+        .merge(dashboard::routes())
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(from_fn(error::normalize))
         .layer(from_fn_with_state(app.clone(), auth::require_key))

@@ -1,6 +1,8 @@
 //! The vocabulary that every other crate shares: the job spec, findings, metrics and the API's objects. No I/O.
 
+pub mod chat;
 pub mod device;
+pub mod export;
 mod finding;
 mod job_spec;
 mod metrics;
@@ -15,7 +17,7 @@ pub use finding::{Finding, Findings, Severity, printable};
 pub use job_spec::{
     CheckpointSpec, Columns, DataSpec, EvaluationSpec, Hyperparameters, JobSpec, LoraSpec, Metadata, Method,
 };
-pub use metrics::Metrics;
+pub use metrics::{Metrics, Sample};
 pub use settings::{
     ChatTemplate, InvalidRows, LrScheduler, MethodType, Optimizer, Overlong, Precision, Quantization, TargetModules,
     TrainOn,

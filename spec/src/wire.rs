@@ -1,9 +1,19 @@
 //! The API's objects: OpenAI's, with some more fields. Times are Unix seconds.
 
+mod access;
+mod uploads;
+
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 use utoipa::ToSchema;
 
+pub use access::{ApiKey, Me, NewApiKey, NewProject, Project, ProjectChange};
+pub use uploads::{CompleteUpload, NewUpload, Upload, UploadPart, UploadStatus};
+
+use crate::device::DeviceProfile;
+use crate::preview::Preview;
 use crate::{Finding, Findings, JobSpec, Metrics, Severity, Status};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -30,9 +40,21 @@ pub struct Job {
     pub estimated_finish: Option<i64>,
     /// The sum of `tokens` over all steps, once the job has ended.
     pub trained_tokens: Option<u64>,
+    /// The id of the metrics as a CSV file, once the job has succeeded.
     pub result_files: Vec<String>,
     /// The latest step's metrics.
     pub metrics: Option<Metrics>,
+    /// While the job is `queued`: its place among all projects' jobs, from 1.
+    pub queue_position: Option<u64>,
+    /// While the job waits: for what, in whole sentences.
+    pub waiting_for: Option<String>,
+    /// The worker that checks the job, or `WORKER/DEVICE` where it trains.
+    pub worker: Option<String>,
+    /// The mean training loss of at most 64 equal stretches of the steps so far.
+    pub loss_sparkline: Vec<f32>,
+    /// The report with which the job was accepted. Lists leave it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub preflight: Option<Box<Preview>>,
 }
 
 fn with_openai_spellings<S: Serializer>(spec: &JobSpec, serializer: S) -> Result<S::Ok, S::Error> {
@@ -50,7 +72,7 @@ pub struct Event {
     #[serde(rename = "type")]
     pub kind: EventKind,
     /// The metrics object for `metrics`. For `message`, an object that may hold `status`, `finding`,
-    /// `checkpoint_id` with `step`, or `finished_steps` where training starts or resumes.
+    /// `checkpoint_id` with `step`, `samples` with `step`, or `finished_steps` where training starts or resumes.
     pub data: Value,
 }
 
@@ -80,6 +102,40 @@ pub enum EventKind {
     Metrics,
 }
 
+/// A job's metrics as columns of equal length, in the order of `step`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct MetricColumns {
+    /// Always `fine_tuning.job.metrics`.
+    pub object: String,
+    /// Give it to the event stream as `Last-Event-ID` to get all that follows.
+    pub last_event_id: String,
+    pub step: Vec<u64>,
+    /// Each other field of the metrics object that any step has, in single precision. Null where a step lacks it.
+    #[serde(flatten)]
+    pub columns: BTreeMap<String, Vec<Option<f32>>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Worker {
+    pub id: String,
+    /// Always `worker`.
+    pub object: String,
+    pub name: String,
+    pub devices: Vec<WorkerDevice>,
+    pub created_at: i64,
+    pub last_seen_at: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct WorkerDevice {
+    #[serde(flatten)]
+    pub profile: DeviceProfile,
+    /// Whether it trains a job of any project.
+    pub busy: bool,
+    /// That job, if it is the caller's.
+    pub job_id: Option<String>,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Checkpoint {
     pub id: String,
@@ -92,6 +148,8 @@ pub struct Checkpoint {
     pub metrics: Metrics,
     /// Whether this checkpoint has the job's lowest validation loss.
     pub best: bool,
+    /// Whether this is the `fine_tuned_model` of a job that has succeeded: its last, or its best if it stopped early.
+    pub result: bool,
     /// Gives the adapter and the tokenizer as a zip. Needs no key, and expires.
     pub download_url: String,
 }

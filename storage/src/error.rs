@@ -14,6 +14,9 @@ pub enum Error {
     /// The store or the Hub failed to answer, and may answer later.
     #[error("{0}")]
     Unavailable(String),
+    /// The store has no room, until somebody frees some.
+    #[error("the storage is full: {0}")]
+    Full(String),
     #[error(transparent)]
     Io(io::Error),
 }
@@ -38,6 +41,13 @@ impl Error {
     pub(crate) fn store_failure(error: &(dyn std::error::Error + 'static)) -> Self {
         tracing::warn!("storage failed: {error}");
         let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+        let kind = root.downcast_ref().map(io::Error::kind);
+        // object_store keeps a bucket's status code only in the text.
+        if matches!(kind, Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
+            || error.to_string().contains("507 Insufficient Storage")
+        {
+            return Self::Full(root.to_string());
+        }
         Self::Unavailable(format!("storage failed: {root}"))
     }
 }

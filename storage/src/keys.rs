@@ -2,22 +2,41 @@
 //!
 //! ```text
 //! projects/PROJECT/uploads/FILE_ID
-//! projects/PROJECT/content/SHA256                          accepted jobs' data and starting adapters
+//! projects/PROJECT/parts/UPLOAD_ID/PART_ID                 of a file that is still being uploaded
+//! projects/PROJECT/content/SHA256-SUFFIX                   accepted jobs' data and starting adapters
 //! projects/PROJECT/jobs/JOB/attempt-N/tokenizer/NAME
 //! projects/PROJECT/jobs/JOB/attempt-N/step-S/NAME          a checkpoint
+//! projects/PROJECT/jobs/JOB/exports/EXPORT_ID/...
 //! ```
 
 pub fn upload(project: &str, file_id: &str) -> String {
     format!("projects/{project}/uploads/{file_id}")
 }
 
-pub fn content(project: &str, sha256: &str) -> String {
-    format!("projects/{project}/content/{sha256}")
+pub fn parts(project: &str, upload_id: &str) -> String {
+    format!("projects/{project}/parts/{upload_id}")
+}
+
+pub fn part(project: &str, upload_id: &str, part_id: &str) -> String {
+    format!("{}/{part_id}", parts(project, upload_id))
+}
+
+pub fn content(project: &str, name: &str) -> String {
+    format!("projects/{project}/content/{name}")
+}
+
+pub fn job(project: &str, job_id: &str) -> String {
+    format!("projects/{project}/jobs/{job_id}")
 }
 
 /// An attempt writes only here, so a worker that outlives its lease overwrites nothing of its successor's.
 pub fn attempt(project: &str, job_id: &str, attempt: u64) -> String {
-    format!("projects/{project}/jobs/{job_id}/attempt-{attempt}")
+    format!("{}/attempt-{attempt}", job(project, job_id))
+}
+
+/// The attempt whose folder holds `key`, if any does.
+pub fn attempt_of(key: &str) -> Option<u64> {
+    key.split('/').nth(4)?.strip_prefix("attempt-")?.parse().ok()
 }
 
 pub fn tokenizer(attempt_folder: &str) -> String {
@@ -26,4 +45,8 @@ pub fn tokenizer(attempt_folder: &str) -> String {
 
 pub fn checkpoint(attempt_folder: &str, step: u64) -> String {
     format!("{attempt_folder}/step-{step}")
+}
+
+pub fn export(project: &str, job_id: &str, export_id: &str) -> String {
+    format!("{}/exports/{export_id}", job(project, job_id))
 }

@@ -1,5 +1,7 @@
+mod sweep;
+
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,6 +35,9 @@ const CLOUD_VARIABLES: [&str; 4] = ["AWS_", "GOOGLE_", "AZURE_", "IDENTITY_ENDPO
 #[derive(Clone, Debug)]
 pub struct Storage {
     store: Arc<dyn ObjectStore>,
+    location: String,
+    /// Set if the store is a folder.
+    folder: Option<PathBuf>,
 }
 
 impl Storage {
@@ -49,12 +54,8 @@ impl Storage {
         match url.scheme() {
             "file" => Self::local(&url.to_file_path().map_err(|()| refuse(&"its path is not absolute"))?),
             "s3" | "gs" | "az" => {
-                let variables = env::vars_os()
-                    .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
-                    .filter(|(name, _)| CLOUD_VARIABLES.iter().any(|prefix| name.starts_with(prefix)));
-                let options = TIMEOUTS.into_iter().map(|(name, value)| (name.into(), value.into())).chain(variables);
-                let (store, prefix) = object_store::parse_url_opts(&url, options).map_err(|error| refuse(&error))?;
-                Ok(Self { store: Arc::new(PrefixStore::new(store, prefix)) })
+                let (store, prefix) = open_bucket(&url).map_err(|error| refuse(&error))?;
+                Ok(Self { store: Arc::new(PrefixStore::new(store, prefix)), location: url.into(), folder: None })
             }
             other => Err(refuse(&format!("{other}:// is not a kind of store")).into()),
         }
@@ -64,7 +65,13 @@ impl Storage {
     pub fn local(folder: &Path) -> Result<Self, Error> {
         std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         let store = LocalFileSystem::new_with_prefix(folder)?.with_fsync(true).with_automatic_cleanup(true);
-        Ok(Self { store: Arc::new(store) })
+        let folder = folder.canonicalize()?;
+        Ok(Self { store: Arc::new(store), location: folder.display().to_string(), folder: Some(folder) })
+    }
+
+    /// The bucket's URL, or the absolute folder.
+    pub fn location(&self) -> &str {
+        &self.location
     }
 
     /// Fails unless the store answers promptly, accepts the credentials and has the bucket.
@@ -102,14 +109,20 @@ impl Storage {
         self.put(key, chunks(File::open(path).await?)).await
     }
 
-    /// Stores a file under its hash, unless the project holds a sound copy already.
-    pub async fn put_content(&self, project: &str, path: &Path) -> Result<Object, Error> {
-        let mut checksum = Checksum::default();
-        let mut file = chunks(File::open(path).await?);
-        while let Some(chunk) = file.try_next().await? {
-            checksum.update(&chunk);
-        }
-        let object = checksum.object(&keys::content(project, &checksum.sha256()));
+    /// Stores a file, unless the project holds a sound copy already. `reserve` takes the file's hash, and gives the
+    /// name under which that content is kept from now on.
+    pub async fn put_content<E: From<Error>>(
+        &self,
+        project: &str,
+        path: &Path,
+        reserve: impl AsyncFnOnce(&str) -> Result<String, E>,
+    ) -> Result<Object, E> {
+        let checksum = checksum_of(path).await?;
+        let name = reserve(&checksum.sha256()).await?;
+        Ok(self.put_unless_sound(checksum.object(&keys::content(project, &name)), path).await?)
+    }
+
+    async fn put_unless_sound(&self, object: Object, path: &Path) -> Result<Object, Error> {
         let present: Result<(), Error> =
             async { Ok(self.get(&object).await?.try_for_each(|_| future::ready(Ok(()))).await?) }.await;
         if let Err(Error::Missing(_) | Error::Damaged(_)) = present {
@@ -149,6 +162,24 @@ impl Storage {
             other => Ok(other?),
         }
     }
+}
+
+/// The bucket and the path in it, with the cloud's usual environment variables as credentials.
+pub(crate) fn open_bucket(url: &Url) -> object_store::Result<(Box<dyn ObjectStore>, object_store::path::Path)> {
+    let variables = env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+        .filter(|(name, _)| CLOUD_VARIABLES.iter().any(|prefix| name.starts_with(prefix)));
+    let options = TIMEOUTS.into_iter().map(|(name, value)| (name.into(), value.into())).chain(variables);
+    object_store::parse_url_opts(url, options)
+}
+
+async fn checksum_of(path: &Path) -> Result<Checksum, Error> {
+    let mut checksum = Checksum::default();
+    let mut file = chunks(File::open(path).await?);
+    while let Some(chunk) = file.try_next().await? {
+        checksum.update(&chunk);
+    }
+    Ok(checksum)
 }
 
 fn chunks(file: File) -> ReaderStream<File> {
@@ -221,12 +252,20 @@ mod tests {
         let storage = Storage::open(&format!("file://{}", dir.path().display())).unwrap();
         let file = dir.path().join("input");
         fs::write(&file, "abc").unwrap();
-        let object = storage.put_content("p", &file).await.unwrap();
+        let by_hash = async |sha256: &str| Ok::<_, Error>(sha256.to_owned());
+        let object = storage.put_content("p", &file, by_hash).await.unwrap();
         assert_eq!(object.key, "projects/p/content/ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
 
         fs::write(dir.path().join(&object.key), "abd").unwrap();
-        assert_eq!(storage.put_content("p", &file).await.unwrap(), object);
+        assert_eq!(storage.put_content("p", &file, by_hash).await.unwrap(), object);
         assert_eq!(fs::read(dir.path().join(&object.key)).unwrap(), b"abc");
+    }
+
+    #[test]
+    fn a_full_disk_is_told_from_an_outage() {
+        let full = std::fs::write("/dev/full", "x").unwrap_err();
+        let error = object_store::Error::Generic { store: "LocalFileSystem", source: full.into() };
+        assert!(matches!(Error::from(error), Error::Full(cause) if cause.contains("No space")));
     }
 
     #[test]

@@ -1,16 +1,21 @@
 //! The ways in which a lease ends.
 
-use luthier_spec::{Finding, Findings, JobSpec, Status};
-use serde_json::Value;
+use luthier_spec::device::Needs;
+use luthier_spec::preview::Preview;
+use luthier_spec::{Finding, Findings, JobSpec, Status, printable};
+use serde_json::{Value, json};
 use sqlx::PgConnection;
 
 use super::{Held, Lease};
 use crate::control::{enter, note_progress, waiting};
 use crate::events::append_finding;
+use crate::queue::NO_DEVICE_FITS;
 use crate::{Db, Result, text};
 
 /// This many crashes in a row, with no new checkpoint between them, fail a job.
 const MAX_CRASHES: i32 = 3;
+/// The same for workers that go silent. Nobody saw why, so it takes many more.
+const MAX_LAPSES: i32 = 10;
 
 #[derive(Clone, Debug)]
 pub enum Ending {
@@ -25,26 +30,40 @@ pub enum Ending {
     Postponed(String),
 }
 
+/// What preflight has made of a job that can train.
+#[derive(Clone, Copy)]
+pub struct Acceptance<'a> {
+    /// As resolved.
+    pub spec: &'a JobSpec,
+    pub model_revision: Option<&'a str>,
+    /// For the next leases.
+    pub inputs: &'a Value,
+    pub needs: &'a Needs,
+    /// Its findings become events.
+    pub preview: &'a Preview,
+}
+
 impl Lease {
-    /// Ends a preflight by queueing the job with its resolved spec. The next lease has the `inputs`.
-    pub async fn accept(
-        &self,
-        spec: &JobSpec,
-        model_revision: Option<&str>,
-        inputs: &Value,
-        warnings: &[Finding],
-    ) -> Result<()> {
+    /// Ends a preflight by queueing the job.
+    pub async fn accept(&self, acceptance: &Acceptance<'_>) -> Result<()> {
+        let Acceptance { spec, model_revision, inputs, needs, preview } = *acceptance;
+        let misfit = preview.findings.iter().find(|finding| finding.code == NO_DEVICE_FITS);
         let (mut tx, job) = self.fenced().await?;
         sqlx::query!(
-            "UPDATE jobs SET spec = $2::text::json, model_revision = $3, inputs = $4::text::json WHERE id = $1",
+            "UPDATE jobs SET spec = $2::text::json, model_revision = $3, inputs = $4::text::json, needs = $5,
+                 fit_remedy = $6, preflight = $7::text::json
+             WHERE id = $1",
             job.id,
             text(spec),
             model_revision,
             inputs.to_string(),
+            json!(needs),
+            misfit.map(|finding| printable(&finding.remedy)),
+            text(preview),
         )
         .execute(&mut *tx)
         .await?;
-        for warning in warnings {
+        for warning in &preview.findings {
             append_finding(&mut tx, &job.id, warning).await?;
         }
         note_progress(&mut tx, &job.id).await?;
@@ -76,22 +95,35 @@ impl Lease {
 }
 
 impl Db {
-    /// Frees the jobs of workers that have gone silent. Nobody saw why, so it does not count against the jobs.
+    /// Frees the jobs of workers that have gone silent.
     pub async fn release_lapsed_leases(&self) -> Result<()> {
         let mut tx = self.pool.begin().await?;
         let lapsed = sqlx::query_as!(
             Held,
-            r#"SELECT id, step, pause_requested, inputs IS NOT NULL AS "accepted!"
+            r#"SELECT id, step, sparkline, pause_requested, inputs IS NOT NULL AS "accepted!"
                FROM jobs WHERE worker IS NOT NULL AND lease_expires_at < now() FOR NO KEY UPDATE SKIP LOCKED"#,
         );
         for job in lapsed.fetch_all(&mut *tx).await? {
-            job.hand_back(&mut tx, "The worker stopped answering; waiting for another").await?;
+            job.lapse(&mut tx).await?;
         }
         Ok(tx.commit().await?)
     }
 }
 
 impl Held {
+    async fn lapse(&self, tx: &mut PgConnection) -> Result<()> {
+        let count = sqlx::query_scalar!("UPDATE jobs SET lapses = lapses + 1 WHERE id = $1 RETURNING lapses", self.id);
+        if count.fetch_one(&mut *tx).await? < MAX_LAPSES {
+            return self.hand_back(tx, "The worker stopped answering; waiting for another").await;
+        }
+        let message = format!(
+            "{MAX_LAPSES} workers in a row stopped answering while they held the job, with no checkpoint between"
+        );
+        let remedy =
+            "Check whether the job exhausts their memory, or give it a shorter checkpoint.every_steps, then resume it.";
+        self.fail(tx, &Finding::error("repeated_worker_loss", message, remedy).into()).await
+    }
+
     async fn hand_back(&self, tx: &mut PgConnection, reason: &str) -> Result<()> {
         if self.pause_requested {
             enter(tx, &self.id, Status::Paused, "Paused").await

@@ -7,9 +7,27 @@ use serde_json::{Value, json};
 use super::Lease;
 use crate::control::note_progress;
 use crate::events::{append_finding, append_message, append_metrics};
-use crate::{Checkpoint, Result, checkpoints, ids, text};
+use crate::{Checkpoint, Result, checkpoints, ids, projects, sparkline, text};
 
 impl Lease {
+    /// The name under which the project keeps this content. It stays for as long as the job does.
+    pub async fn keep_content(&self, sha256: &str) -> Result<String> {
+        let (mut tx, job) = self.fenced().await?;
+        projects::lock(&mut tx, &self.project).await?;
+        let keep = sqlx::query_scalar!(
+            "INSERT INTO job_contents (job_id, project_id, sha256, name)
+             VALUES ($1, $2, $3, coalesce((SELECT name FROM job_contents WHERE project_id = $2 AND sha256 = $3 LIMIT 1), $4))
+             ON CONFLICT (job_id, sha256) DO UPDATE SET name = job_contents.name RETURNING name",
+            job.id,
+            self.project,
+            sha256,
+            format!("{sha256}-{}", ids::stem(&job.id)),
+        );
+        let name = keep.fetch_one(&mut *tx).await?;
+        tx.commit().await?;
+        Ok(name)
+    }
+
     /// Training starts after `finished_steps`. Later steps' metrics, from attempts that saved no checkpoint for them,
     /// are removed, so that the history holds each step once. The job shows `spec` from now on.
     pub async fn started(&self, finished_steps: u64, spec: &JobSpec, message: &str, details: Value) -> Result<()> {
@@ -17,7 +35,7 @@ impl Lease {
         sqlx::query!(
             "WITH superseded AS (DELETE FROM events WHERE job_id = $1 AND step > $2 RETURNING data)
              UPDATE jobs SET step = $2, started_step = $2, started_at = now(), running_spec = $3::text::json,
-                 trained_tokens = trained_tokens
+                 sparkline = sparkline_of($1, $2), trained_tokens = trained_tokens
                      - (SELECT coalesce(sum((data ->> 'tokens')::bigint), 0) FROM superseded),
                  metrics = (SELECT data FROM events WHERE job_id = $1 AND events.step = $2 ORDER BY number DESC LIMIT 1)
              WHERE id = $1",
@@ -40,7 +58,7 @@ impl Lease {
         let Some(last) = new.last() else { return Ok(()) };
         // The steps that are left, at this attempt's pace so far, and at most ten years.
         sqlx::query!(
-            "UPDATE jobs SET step = $2, metrics = $3::text::json, trained_tokens = trained_tokens + $4,
+            "UPDATE jobs SET step = $2, metrics = $3::text::json, trained_tokens = trained_tokens + $4, sparkline = $6,
                  estimated_finish = now() + interval '1 second' * least(
                      extract(epoch FROM now() - coalesce(started_at, now())) / ($2 - started_step) * $5::bigint, 3e8
                  )
@@ -50,6 +68,7 @@ impl Lease {
             text(last),
             new.iter().map(|metrics| metrics.tokens as i64).sum::<i64>(),
             last.total_steps.saturating_sub(last.step) as i64,
+            &sparkline::extend(job.sparkline, job.step as u64, new),
         )
         .execute(&mut *tx)
         .await?;

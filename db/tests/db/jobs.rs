@@ -2,9 +2,8 @@ use std::time::Duration;
 
 use luthier_db::{Action, Ending, Error, NewJob, Repeat, Task};
 use luthier_spec::{Finding, JobSpec, Status};
-use serde_json::json;
 
-use crate::{Fixture, LONG};
+use crate::{Fixture, LONG, accept};
 
 #[tokio::test]
 async fn repeats_that_race_make_one_job() {
@@ -25,7 +24,7 @@ async fn a_job_paused_or_failed_in_preflight_goes_back_to_preflight() {
     let id = f.create().await;
     let lease = f.claim(Task::Preflight, LONG).await;
     assert_eq!(f.control(&id, Action::Pause).await.status, Status::Paused);
-    assert!(matches!(lease.accept(&lease.spec, None, &json!({}), &[]).await, Err(Error::LeaseLost)));
+    assert!(matches!(accept(&lease).await, Err(Error::LeaseLost)));
     assert_eq!(f.control(&id, Action::Resume).await.status, Status::ValidatingFiles);
 
     // Postgres's text cannot hold the NUL of a bad row, and the finding must arrive all the same.

@@ -5,7 +5,7 @@ use luthier_db::{Action, Directive, Ending, Error, Task};
 use luthier_spec::{Finding, Metrics, Precision, Status};
 use serde_json::json;
 
-use crate::{Fixture, LONG, step};
+use crate::{Fixture, LONG, accept, step, train};
 
 #[tokio::test]
 async fn racing_workers_each_get_a_job_of_their_own_and_preflight_does_not_wait() {
@@ -18,7 +18,7 @@ async fn racing_workers_each_get_a_job_of_their_own_and_preflight_does_not_wait(
 
     let mut claims = tokio::task::JoinSet::new();
     for db in vec![f.db.clone(); 12] {
-        claims.spawn(async move { db.claim(Task::Train, "worker", LONG).await.unwrap() });
+        claims.spawn(async move { db.claim(train(), "worker", LONG).await.unwrap() });
     }
     let leases: Vec<_> = claims.join_all().await.into_iter().flatten().collect();
     assert_eq!(leases.len(), 5);
@@ -31,18 +31,19 @@ async fn racing_workers_each_get_a_job_of_their_own_and_preflight_does_not_wait(
 async fn a_worker_that_outlives_its_lease_publishes_nothing_and_each_step_stays_once() {
     let f = Fixture::start().await;
     let id = f.queue().await;
-    let stale = f.claim(Task::Train, Duration::ZERO).await;
+    let stale = f.claim(train(), Duration::ZERO).await;
     stale.started(0, &stale.spec, "Training", json!({})).await.unwrap();
     stale.metrics(&[1, 2, 3, 4].map(step)).await.unwrap();
     let kept = stale.record_checkpoint(&step(2), false, false, &json!("first")).await.unwrap();
     assert!(f.job(&id).await.estimated_finish.is_some());
 
-    let lease = f.claim(Task::Train, LONG).await;
+    let lease = f.claim(train(), LONG).await;
     assert_eq!(lease.attempt, stale.attempt + 1);
     let before = f.events(&id).await;
     for refused in [
         stale.heartbeat().await.map(drop),
-        stale.accept(&stale.spec, None, &json!({}), &[]).await,
+        accept(&stale).await,
+        stale.keep_content("hash").await.map(drop),
         stale.started(0, &stale.spec, "", json!({})).await,
         stale.metrics(&[step(5)]).await,
         stale.message("", json!({})).await,
@@ -77,10 +78,10 @@ async fn a_worker_that_outlives_its_lease_publishes_nothing_and_each_step_stays_
 async fn heartbeats_keep_a_lease_and_carry_pause_and_cancel() {
     let f = Fixture::start().await;
     let id = f.queue().await;
-    let lease = f.claim(Task::Train, Duration::from_secs(2)).await;
+    let lease = f.claim(train(), Duration::from_secs(2)).await;
     tokio::time::sleep(Duration::from_millis(2100)).await;
     assert_eq!(lease.heartbeat().await.unwrap(), Directive::Continue);
-    assert!(f.db.claim(Task::Train, "rival", LONG).await.unwrap().is_none());
+    assert!(f.db.claim(train(), "rival", LONG).await.unwrap().is_none());
 
     let job = f.control(&id, Action::Pause).await;
     assert_eq!((job.status, job.pause_requested), (Status::Running, true));
@@ -90,10 +91,10 @@ async fn heartbeats_keep_a_lease_and_carry_pause_and_cancel() {
     f.control(&id, Action::Pause).await;
     lease.end(&Ending::Stopped).await.unwrap();
     assert_eq!(f.job(&id).await.status, Status::Paused);
-    assert!(f.db.claim(Task::Train, "rival", LONG).await.unwrap().is_none());
+    assert!(f.db.claim(train(), "rival", LONG).await.unwrap().is_none());
 
     assert_eq!(f.control(&id, Action::Resume).await.status, Status::Queued);
-    let lease = f.claim(Task::Train, LONG).await;
+    let lease = f.claim(train(), LONG).await;
     assert_eq!(f.control(&id, Action::Cancel).await.status, Status::Cancelled);
     assert_eq!(lease.heartbeat().await.unwrap(), Directive::Cancel);
     assert!(matches!(lease.end(&Ending::Succeeded).await, Err(Error::LeaseLost)));
@@ -101,7 +102,7 @@ async fn heartbeats_keep_a_lease_and_carry_pause_and_cancel() {
     // The old lease does not come back to life with the job, and a pause outlasts a worker that dies.
     assert_eq!(f.control(&id, Action::Resume).await.finished_at, None);
     assert!(matches!(lease.heartbeat().await, Err(Error::LeaseLost)));
-    f.claim(Task::Train, Duration::ZERO).await;
+    f.claim(train(), Duration::ZERO).await;
     f.control(&id, Action::Pause).await;
     f.db.release_lapsed_leases().await.unwrap();
     assert_eq!(f.job(&id).await.status, Status::Paused);
@@ -113,21 +114,58 @@ async fn only_crashes_without_progress_fail_a_job() {
     let id = f.queue().await;
     let crash = Ending::Crashed("out of memory".into());
     for _ in 0..4 {
-        f.claim(Task::Train, Duration::ZERO).await;
+        f.claim(train(), Duration::ZERO).await;
     }
-    f.claim(Task::Train, LONG).await.end(&crash).await.unwrap();
-    f.claim(Task::Train, LONG).await.end(&crash).await.unwrap();
-    let lease = f.claim(Task::Train, LONG).await;
+    f.claim(train(), LONG).await.end(&crash).await.unwrap();
+    f.claim(train(), LONG).await.end(&crash).await.unwrap();
+    let lease = f.claim(train(), LONG).await;
     lease.record_checkpoint(&step(1), false, false, &json!({})).await.unwrap();
     lease.end(&crash).await.unwrap();
-    f.claim(Task::Train, LONG).await.end(&crash).await.unwrap();
-    f.claim(Task::Train, LONG).await.end(&Ending::Postponed("the Hub is down".into())).await.unwrap();
+    f.claim(train(), LONG).await.end(&crash).await.unwrap();
+    f.claim(train(), LONG).await.end(&Ending::Postponed("the Hub is down".into())).await.unwrap();
     assert_eq!(f.job(&id).await.status, Status::Queued);
-    assert!(f.db.claim(Task::Train, "too early", LONG).await.unwrap().is_none());
+    assert!(f.db.claim(train(), "too early", LONG).await.unwrap().is_none());
 
-    f.claim(Task::Train, LONG).await.end(&crash).await.unwrap();
+    f.claim(train(), LONG).await.end(&crash).await.unwrap();
     let job = f.job(&id).await;
     assert_eq!(job.status, Status::Failed);
     assert!(job.error.is_some_and(|error| error.code == "repeated_crashes" && error.message.contains("out of memory")));
     assert_eq!(f.control(&id, Action::Resume).await.error, None);
+}
+
+#[tokio::test]
+async fn a_job_that_silences_ten_workers_in_a_row_fails() {
+    let f = Fixture::start().await;
+    let id = f.queue().await;
+    for lost in 1..=15 {
+        let lease = f.claim(train(), Duration::ZERO).await;
+        if lost == 6 {
+            lease.record_checkpoint(&step(1), false, false, &json!({})).await.unwrap();
+        }
+    }
+    f.db.release_lapsed_leases().await.unwrap();
+    assert_eq!(f.job(&id).await.error.unwrap().code, "repeated_worker_loss");
+    assert_eq!(f.control(&id, Action::Resume).await.status, Status::Queued);
+}
+
+#[tokio::test]
+async fn the_sparkline_is_the_mean_loss_of_equal_stretches_also_after_a_resume() {
+    let f = Fixture::start().await;
+    let id = f.queue().await;
+    let lease = f.claim(train(), LONG).await;
+    let steps: Vec<_> = (1..=300).map(|n| Metrics { train_loss: n as f64, ..step(n) }).collect();
+    let assert_stretches = async |last: usize, length: usize| {
+        let means = steps[..last].chunks(length).map(|run| (run[0].train_loss + run[run.len() - 1].train_loss) / 2.0);
+        assert_eq!(f.job(&id).await.loss_sparkline, means.map(|mean| mean as f32).collect::<Vec<_>>());
+    };
+    lease.metrics(&steps[..64]).await.unwrap();
+    assert_stretches(64, 1).await;
+    lease.metrics(&steps).await.unwrap();
+    assert_stretches(300, 8).await;
+    lease.started(101, &lease.spec, "Resuming", json!({})).await.unwrap();
+    assert_stretches(101, 2).await;
+    lease.metrics(&steps[..131]).await.unwrap();
+    assert_stretches(131, 4).await;
+    lease.metrics(&[Metrics { train_loss: f64::NAN, ..step(132) }]).await.unwrap();
+    assert_stretches(131, 4).await;
 }

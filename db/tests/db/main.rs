@@ -2,17 +2,32 @@
 
 mod jobs;
 mod leases;
+mod migration;
 mod private;
+mod queue;
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use luthier_db::{Action, Caller, Db, EventCursor, Lease, NewJob, PrivatePostgres, Repeat, Task};
+use luthier_db::{Acceptance, Action, Caller, Db, EventCursor, Lease, NewJob, PrivatePostgres, Repeat, Task};
+use luthier_spec::device::{DeviceClass, DeviceProfile, Needs};
+use luthier_spec::preview::Preview;
 use luthier_spec::wire::{Event, Job};
 use luthier_spec::{JobSpec, Metrics};
 use serde_json::json;
 use tempfile::TempDir;
 
 const LONG: Duration = Duration::from_secs(600);
+const GIB: u64 = 1 << 30;
+static CPU: LazyLock<DeviceProfile> = LazyLock::new(|| device("cpu", DeviceClass::Cpu, 16));
+
+fn device(device: &str, class: DeviceClass, gib: u64) -> DeviceProfile {
+    DeviceProfile { device: device.into(), name: format!("a {class}"), class, memory_bytes: gib * GIB, flops: 1e9 }
+}
+
+fn train() -> Task<'static> {
+    Task::Train(&CPU)
+}
 
 struct Fixture {
     db: Db,
@@ -26,8 +41,7 @@ impl Fixture {
         let postgres = PrivatePostgres::start(dir.path()).await.unwrap();
         // As two servers that start at once do.
         let (db, _) = tokio::try_join!(Db::connect(postgres.url()), Db::connect(postgres.url())).unwrap();
-        db.set_key(&db.ensure_project("a").await.unwrap(), "test", "key", false).await.unwrap();
-        let caller = db.authenticate("key").await.unwrap().unwrap();
+        let caller = caller(&db, "a").await;
         Self { db, caller, _postgres: (postgres, dir) }
     }
 
@@ -40,12 +54,12 @@ impl Fixture {
     async fn queue(&self) -> String {
         let id = self.create().await;
         let lease = self.claim(Task::Preflight, LONG).await;
-        lease.accept(&lease.spec, Some("commit"), &json!({ "z": 1, "a": 2 }), &[]).await.unwrap();
+        accept(&lease).await.unwrap();
         id
     }
 
     /// Waits out any back-off.
-    async fn claim(&self, task: Task, duration: Duration) -> Lease {
+    async fn claim(&self, task: Task<'_>, duration: Duration) -> Lease {
         let mut work = self.db.watch_work();
         for _ in 0..30 {
             match self.db.claim(task, "worker", duration).await.unwrap() {
@@ -67,6 +81,29 @@ impl Fixture {
     async fn events(&self, id: &str) -> Vec<Event> {
         self.db.events_after(id, EventCursor::default(), 1000).await.unwrap().events
     }
+}
+
+async fn caller(db: &Db, project: &str) -> Caller {
+    db.set_key(&db.ensure_project(project).await.unwrap(), "test", project, false).await.unwrap();
+    db.authenticate(project).await.unwrap().unwrap()
+}
+
+async fn accept(lease: &Lease) -> luthier_db::Result<()> {
+    accept_with(lease, &[(DeviceClass::Cpu, 1)], &Preview::default()).await
+}
+
+async fn accept_with(lease: &Lease, gib: &[(DeviceClass, u64)], preview: &Preview) -> luthier_db::Result<()> {
+    let needs = Needs(gib.iter().map(|&(class, gib)| (class, gib * GIB)).collect());
+    let inputs = json!({ "z": 1, "a": 2 });
+    lease
+        .accept(&Acceptance {
+            spec: &lease.spec,
+            model_revision: Some("commit"),
+            inputs: &inputs,
+            needs: &needs,
+            preview,
+        })
+        .await
 }
 
 fn step(step: u64) -> Metrics {

@@ -7,10 +7,6 @@ use reqwest::multipart::{Form, Part};
 
 use crate::{Service, refusal};
 
-fn stored_files(service: &Service) -> usize {
-    luthier_storage::find_files(service.dir.path(), "storage".as_ref()).map_or(0, |files| files.len())
-}
-
 #[tokio::test]
 async fn a_file_comes_back_as_it_went_up_and_lists_page_past_a_deleted_one() {
     let service = Service::start(Config::default()).await;
@@ -30,7 +26,7 @@ async fn a_file_comes_back_as_it_went_up_and_lists_page_past_a_deleted_one() {
     assert_eq!(service.list(&format!("/v1/files?after={b}")).await, (vec![a], false));
     assert_eq!(service.list(&format!("/v1/files?after={b}&order=asc")).await, (vec![c], false));
     assert_eq!(refusal(service.request(Method::GET, &format!("/v1/files/{b}"))).await, "404 file_not_found");
-    assert_eq!(stored_files(&service), 2);
+    assert_eq!(service.stored().len(), 2);
 }
 
 #[tokio::test]
@@ -49,7 +45,7 @@ async fn a_refused_upload_says_why_and_leaves_nothing() {
     assert_eq!(refusal(service.request(Method::POST, "/v1/files").body("{}")).await, "400 invalid_upload");
     let error = service.upload("huge", &vec![0; 32 << 20]).await.unwrap_err().to_string();
     assert!(error.contains("limit of 1000 bytes"), "{error}");
-    assert_eq!(stored_files(&service), 0);
+    assert_eq!(service.stored().len(), 0);
     service.upload("fits", &[0; 1000]).await.unwrap();
 }
 
@@ -61,11 +57,11 @@ async fn a_deleted_file_stays_until_the_job_made_with_it_has_its_copy() {
     service.client.delete_file(&spec.training_file).await.unwrap();
     assert!(service.client.create_job(&spec).await.is_err());
     assert!(service.db.upload(&job.organization_id, &spec.training_file).await.unwrap().is_some());
-    assert_eq!(stored_files(&service), 1);
+    assert_eq!(service.stored().len(), 1);
 
     service.accept().await;
     let purged = async {
-        while stored_files(&service) > 0 {
+        while !service.stored().is_empty() {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
     };

@@ -32,6 +32,10 @@ async fn jobs_show_resolved_values_and_list_by_metadata_in_pages() {
         ("metadata%5Bteam%5D=a%20b&metadata[n]=".to_owned(), &ids[1..2], false),
         ("metadata=null".to_owned(), &ids[..1], false),
         ("status=cancelled".to_owned(), &ids[1..2], false),
+        ("search=A/B&limit=2".to_owned(), &ids[..2], true),
+        ("search=team%3DA+b&status=cancelled".to_owned(), &ids[1..2], false),
+        (format!("search={}", &ids[2][10..]), &ids[2..], false),
+        ("search=%25".to_owned(), &[], false),
     ] {
         assert_eq!(service.list(&format!("{JOBS}?{query}")).await, (expected.to_vec(), more), "{query}");
     }
@@ -56,7 +60,7 @@ async fn a_repeated_create_makes_one_job_and_a_deliberate_one_makes_another() {
     spec = service.spec().await;
     assert_eq!(refusal(post(&spec, key, "k")).await, "400 idempotency_key_reused");
     id(post(&spec, tries, "1")).await;
-    assert_eq!(service.client.jobs(None, 100).await.unwrap().data.len(), 5);
+    assert_eq!(service.list(JOBS).await.0.len(), 5);
 }
 
 #[tokio::test]
@@ -69,8 +73,10 @@ async fn bad_requests_get_the_error_body_and_make_no_job() {
         ("seed", json!("x"), "400 invalid_value"),
         ("training_file", json!(format!("{file},file-none")), "400 file_not_found"),
         ("training_file", json!(path), "400 source_not_allowed"),
-        ("validation_file", json!(format!("file://{}", path.display())), "400 source_not_allowed"),
+        ("validation_file", json!(format!("file://{}", path.display())), "400 invalid_source"),
         ("init_adapter", json!("adapter"), "400 source_not_allowed"),
+        ("resume_from", json!("ftckpt-none"), "400 checkpoint_not_found"),
+        ("validation_file", json!("ftckpt-none"), "400 invalid_value"),
         ("suffix", json!("x".repeat(1 << 20)), "413 request_too_large"),
     ] {
         let mut body = json!({ "model": "a/b", "training_file": file });
