@@ -30,8 +30,8 @@ impl Prepared {
         let (costs, precision) = (self.costs(sizes.as_ref()), sizes.precision());
         let overhead = sizes.overhead_bytes();
         let room = Footprint { device: (device.memory_bytes as usize).saturating_sub(overhead), host: host_bytes() };
-        let mut plans = costs.plans(plan::fastest_pass(self, sizes.saturation().tokens));
-        let plan = plans.find(|&plan| costs.fits(plan, room));
+        let mut plans = costs.plans(plan::training_pass(self, sizes.saturation().tokens));
+        let plan = plans.find_map(|plan| costs.fit(plan, room));
         let plan = plan.ok_or_else(|| plan::too_large(costs, &self.job, room, &device.name))?;
         Ok(Estimate {
             device: device.name.clone(),

@@ -73,7 +73,7 @@ fn step(backend: Box<dyn Backend>, head_size: usize) -> Result<(f64, Vec<f32>)> 
     let passes = pass::pack(&Vec::from_iter(sequences), packing);
 
     let learned = Learned::start(noise("adapter", adapter.parameters(), 0.0, 0.05), Optimizer::Adamw);
-    let mut trainer = Trainer::load(backend, &model, &adapter, &RandomWeights, demand, learned)?;
+    let mut trainer = Trainer::load(backend, &model, &adapter, &RandomWeights, demand, false, learned)?;
     trainer.set_plan(Plan {
         tokens_per_pass: demand.step_tokens,
         logit_rows: 64,
@@ -81,6 +81,7 @@ fn step(backend: Box<dyn Backend>, head_size: usize) -> Result<(f64, Vec<f32>)> 
         host_embedding: false,
         recomputed_layers: 1,
         offload: false,
+        kept_inputs: 0,
     })?;
     let backward = Backward { loss_scale: LOSS_SCALE, dropout: None };
     if let Err(Halt::Failed(error)) = trainer.run(&passes, Some(backward), &mut || false) {

@@ -103,6 +103,7 @@ fn generation<'a>(sizes: &dyn Sizes, model: &'a Architecture, adapter: &AdapterL
         mlp_rows: None,
         host_embedding: false,
         offload: false,
+        kept_inputs: 0,
     };
     (Bounds::new(sizes, model, &adapter.layers[0], 0), plan)
 }

@@ -118,6 +118,11 @@ impl Workspace {
         Self::lay_out(bounds, plan, BufferId(0), BufferId(0)).1
     }
 
+    /// What each recomputed layer keeps.
+    pub fn layer_input_bytes(model: &Architecture, plan: Plan) -> usize {
+        (size_of::<f32>() * plan.tokens_per_pass * model.width).next_multiple_of(ALIGNMENT)
+    }
+
     /// Leaves nothing allocated if it fails.
     pub fn allocate(backend: &mut dyn Backend, bounds: Bounds, plan: Plan) -> Result<Self> {
         let size = Self::footprint(bounds, plan);
@@ -169,9 +174,11 @@ impl Workspace {
         let logit_padding = model.vocabulary.next_multiple_of(64) - model.vocabulary;
         let logits = |arena: &mut Arena, dtype| arena.take(dtype, plan.logit_rows, model.vocabulary, logit_padding);
 
-        let store = if plan.offload { &mut host } else { &mut arena };
         let stored_rows = if targets > 0 { tokens } else { 0 };
-        let layer_inputs = (0..plan.recomputed_layers).map(|_| store.take(DType::F32, stored_rows, width, 0)).collect();
+        let offloaded = if plan.offload { plan.recomputed_layers - plan.kept_inputs } else { 0 };
+        let layer_inputs = Vec::from_iter((0..plan.recomputed_layers).map(|layer| {
+            if layer < offloaded { &mut host } else { &mut arena }.take(DType::F32, stored_rows, width, 0)
+        }));
         let arena = &mut arena;
         // Each has two uses. The tail's stream and its gradient live from the last layer's gather to its scatter, while
         // the whole stream and its gradient are idle; and no block's output is alive along with a norm's gradient.

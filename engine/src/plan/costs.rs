@@ -42,19 +42,32 @@ impl Costs<'_> {
         }
     }
 
-    pub fn fits(self, plan: Plan, room: Footprint) -> bool {
+    /// `plan`, if it fits, offloading no more layers than it must.
+    pub fn fit(self, plan: Plan, room: Footprint) -> Option<Plan> {
         let needed = self.footprint(plan);
-        needed.device <= room.device && (needed.host <= room.host || !(plan.offload || plan.host_embedding))
+        let spare = room.device.checked_sub(needed.device)?;
+        let kept_inputs =
+            if plan.offload { (spare / self.input_bytes(plan)).min(plan.recomputed_layers - 1) } else { 0 };
+        let host = needed.host - kept_inputs * self.input_bytes(plan);
+        (host <= room.host || !(plan.offload || plan.host_embedding)).then_some(Plan { kept_inputs, ..plan })
     }
 
     /// The device memory of the smallest plan that this much host memory allows.
     pub fn least(self, host: usize) -> usize {
-        let allowed =
-            self.plans(self.demand.least_pass).filter(|&plan| self.fits(plan, Footprint { device: usize::MAX, host }));
-        allowed.map(|plan| self.footprint(plan).device).min().expect("some plan offloads nothing")
+        let sizes = self.plans(0).filter_map(|plan| {
+            let (needed, input) = (self.footprint(plan), self.input_bytes(plan));
+            let kept_inputs = if plan.offload { needed.host.saturating_sub(host).div_ceil(input) } else { 0 };
+            let device = needed.device + kept_inputs * input;
+            self.fit(plan, Footprint { device, host }).map(|_| device)
+        });
+        sizes.min().expect("some plan needs nothing of the host")
     }
 
-    /// From the fastest, with passes of `tokens`, to the smallest.
+    fn input_bytes(self, plan: Plan) -> usize {
+        Workspace::layer_input_bytes(self.model, plan)
+    }
+
+    /// From the fastest, with passes of `tokens` or the least that the job allows, to the smallest.
     pub fn plans(self, tokens: usize) -> impl Iterator<Item = Plan> {
         let (least, many_rows) = (self.demand.least_pass, self.sizes.saturation().logit_rows);
         let keeping_all = |tokens_per_pass: usize, logit_rows: usize| Plan {
@@ -64,8 +77,9 @@ impl Costs<'_> {
             host_embedding: false,
             recomputed_layers: 0,
             offload: false,
+            kept_inputs: 0,
         };
-        let passes = successors(Some(tokens), move |&size| (size > least).then(|| least.max(size * 3 / 4)));
+        let passes = successors(Some(tokens.max(least)), move |&size| (size > least).then(|| least.max(size * 3 / 4)));
         let smallest = self.sparing(keeping_all(least, many_rows.min(FEW_LOGIT_ROWS)));
         let mut plans: Vec<Plan> = passes.map(|size| keeping_all(size, many_rows)).collect();
         plans.extend(self.recomputing(smallest));
@@ -87,8 +101,8 @@ impl Costs<'_> {
 
     /// The plans that give `plan`'s bits, from the fastest.
     pub fn rounding_like(self, plan: Plan) -> impl Iterator<Item = Plan> {
-        let (fastest, sparing) =
-            (Plan { host_embedding: false, recomputed_layers: 0, offload: false, ..plan }, self.sparing(plan));
+        let fastest = Plan { host_embedding: false, recomputed_layers: 0, offload: false, kept_inputs: 0, ..plan };
+        let sparing = self.sparing(fastest);
         once(fastest).chain(self.recomputing(sparing)).chain(self.offloading(sparing))
     }
 
@@ -97,7 +111,7 @@ impl Costs<'_> {
     }
 
     fn recomputing(self, plan: Plan) -> impl Iterator<Item = Plan> {
-        (0..self.model.layers()).map(move |recomputed_layers| Plan { recomputed_layers, offload: false, ..plan })
+        (0..self.model.layers()).map(move |recomputed_layers| Plan { recomputed_layers, ..plan })
     }
 
     fn offloading(self, plan: Plan) -> Option<Plan> {

@@ -164,7 +164,8 @@ fn assert_trains(tokens: usize, memory_bytes: usize, host_bytes: usize) {
 
     let (Prepared { model, adapter, .. }, settings) = (&prepared, &prepared.job.spec.hyperparameters);
     let learned = Learned::start(vec![0.0; adapter.parameters()], settings.optimizer);
-    let mut trainer = Trainer::load(backend, model, adapter, &Zeros, prepared.demand(), learned).unwrap();
+    let mut trainer =
+        Trainer::load(backend, model, adapter, &Zeros, prepared.demand(), plan.host_embedding, learned).unwrap();
     trainer.set_plan(plan).unwrap();
     let passes = prepared.passes(1, plan.tokens_per_pass);
     trainer.run(&passes, Some(Backward { loss_scale: 1.0, dropout: None }), &mut || false).unwrap();

@@ -33,6 +33,9 @@ pub struct Plan {
     pub recomputed_layers: usize,
     /// Whether those inputs wait in host memory.
     pub offload: bool,
+    /// If they do, how many stay on the device all the same.
+    #[serde(default)]
+    pub kept_inputs: usize,
 }
 
 /// What a job asks of a plan.
@@ -69,7 +72,8 @@ pub fn dependable(total_bytes: usize) -> usize {
 pub struct Planner<'a> {
     prepared: &'a Prepared,
     demand: Demand,
-    fastest_pass: usize,
+    /// Training steps are packed to no more than this, so that a long validation row changes no trained bit.
+    pub training_pass: usize,
     budget: Footprint,
     /// A job that needs no more than this is worth waiting for.
     attainable_bytes: usize,
@@ -88,8 +92,8 @@ impl<'a> Planner<'a> {
         let attainable_bytes = idle_bytes.max(on_a_card.unwrap_or(0)).max(capacity.free_bytes).min(limit);
         let budget =
             Footprint { device: capacity.free_bytes.min(limit), host: pinnable(luthier_cpu::available_memory()) };
-        let fastest_pass = fastest_pass(prepared, sizes.saturation().tokens);
-        Ok(Self { prepared, demand: prepared.demand(), fastest_pass, budget, attainable_bytes })
+        let training_pass = training_pass(prepared, sizes.saturation().tokens);
+        Ok(Self { prepared, demand: prepared.demand(), training_pass, budget, attainable_bytes })
     }
 
     fn costs<'c>(&'c self, backend: &'c dyn Backend) -> Costs<'c> {
@@ -106,7 +110,7 @@ impl<'a> Planner<'a> {
     pub fn smaller(&mut self, backend: &dyn Backend, plan: Plan, requested_bytes: usize) -> Result<Plan> {
         let needed = self.footprint(backend, plan).device;
         self.budget.device = needed.saturating_sub((requested_bytes / 8).max(needed / 100));
-        let plans = self.costs(backend).plans(self.fastest_pass);
+        let plans = self.costs(backend).plans(self.training_pass);
         self.first_fit(backend, plans.map(|next| Plan { host_embedding: plan.host_embedding, ..next }))
     }
 
@@ -115,12 +119,12 @@ impl<'a> Planner<'a> {
     pub fn choose(&self, backend: &dyn Backend, earlier: Option<Plan>) -> Result<Plan> {
         let costs = self.costs(backend);
         let alike = earlier.into_iter().flat_map(|plan| costs.rounding_like(plan));
-        self.first_fit(backend, alike.chain(costs.plans(self.fastest_pass)))
+        self.first_fit(backend, alike.chain(costs.plans(self.training_pass)))
     }
 
     fn first_fit(&self, backend: &dyn Backend, mut plans: impl Iterator<Item = Plan>) -> Result<Plan> {
         let (costs, budget) = (self.costs(backend), self.budget);
-        if let Some(plan) = plans.find(|&plan| costs.fits(plan, budget)) {
+        if let Some(plan) = plans.find_map(|plan| costs.fit(plan, budget)) {
             return Ok(plan);
         }
         let room = Footprint { device: self.attainable_bytes, ..budget };
@@ -140,12 +144,12 @@ pub fn sampled_steps(prepared: &Prepared) -> impl Iterator<Item = u64> {
 
 /// The smallest pass that runs about as fast as any. That is past the device's saturation where a long common prefix
 /// would otherwise be computed once for each pass.
-pub fn fastest_pass(prepared: &Prepared, saturating_tokens: usize) -> usize {
-    let Demand { least_pass, step_tokens, .. } = prepared.demand();
+pub fn training_pass(prepared: &Prepared, saturating_tokens: usize) -> usize {
+    let step_tokens = prepared.demand().step_tokens;
     let cost =
         |limit| sampled_steps(prepared).map(|step| pass::cost(&prepared.passes(step, limit)) as f64).sum::<f64>();
     let least = cost(step_tokens);
-    let mut tokens = saturating_tokens.clamp(least_pass, step_tokens);
+    let mut tokens = saturating_tokens.clamp(prepared.least_training_pass, step_tokens);
     while cost(tokens) * (1.0 - WORTHWHILE_SAVING) > least {
         tokens = (tokens + tokens.div_ceil(2)).min(step_tokens);
     }

@@ -54,6 +54,7 @@ fn a_card_offloads_last_and_stays_within_each_plan() {
     let (runs, _) = squeeze(card);
     let offloading = Vec::from_iter(runs.iter().map(plan).filter(|plan| plan.offload));
     assert!(plan(runs.last().unwrap()).offload && offloading.iter().all(|plan| plan.recomputed_layers == 2));
+    assert_eq!([offloading[0].kept_inputs, offloading[1].kept_inputs], [1, 0]);
     assert!(runs.iter().all(|run| run.adapter() == runs[0].adapter() && run.notices.is_empty()));
 }
 
