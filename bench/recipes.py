@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import transformers
@@ -82,7 +83,7 @@ def dpo(data: Path, folder: Path) -> Figures:
     rows = read_json_lines(data / "gsm8k.jsonl")[: STEPS * BATCH + 1]
     pairs = [
         {"prompt": row["question"] + "\n", "chosen": row["answer"], "rejected": following["answer"]}
-        for row, following in zip(rows, rows[1:], strict=False)
+        for row, following in pairwise(rows)
     ]
     spec = job(SMOL, pairs, folder, method={"type": "dpo"})
     spec["hyperparameters"] |= {"max_steps": STEPS, "beta": 0.1, "max_grad_norm": 1.0}

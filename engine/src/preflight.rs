@@ -63,6 +63,7 @@ pub fn preflight_showing(mut job: Job, on_rows: &mut dyn FnMut(u64)) -> Result<P
     Ok(Prepared {
         job,
         encoder,
+        least_training_pass: least_pass(&training),
         training,
         validation,
         schedule,
@@ -145,6 +146,15 @@ fn schedule(spec: &JobSpec, training: &Dataset, origin: Option<&Origin>) -> std:
     Err(Finding::error("nothing_to_resume", message, remedy).param("resume_from"))
 }
 
+/// The most tokens that must be in one pass: a row's, or a pair's with its prompt counted once.
+fn least_pass(dataset: &Dataset) -> usize {
+    if !dataset.is_pairs() {
+        return dataset.longest();
+    }
+    let pairs = (0..dataset.len()).map(|item| dataset.pair(item).map(|side| side.tokens));
+    pairs.map(|[a, b]| a.len() + b.len() - common_prefix(a, b)).max().unwrap_or(0)
+}
+
 struct Data {
     encoder: Encoder,
     training: Dataset,
@@ -183,14 +193,12 @@ impl Data {
     fn demand(&self, spec: &JobSpec, model: &Architecture, adapter: &AdapterLayout, prompts: &[Vec<u32>]) -> Demand {
         let datasets = || std::iter::once(&self.training).chain(&self.validation);
         let longest_row = datasets().map(Dataset::longest).max().unwrap_or(0);
-        let pairs = datasets().filter(|set| set.is_pairs()).flat_map(|set| (0..set.len()).map(|item| set.pair(item)));
-        let pair_tokens = pairs.map(|[a, b]| a.tokens.len() + b.tokens.len() - common_prefix(a.tokens, b.tokens));
         let rows_per_step = spec.hyperparameters.batch_size * if self.training.is_pairs() { 2 } else { 1 };
         let all_tokens = datasets().map(|dataset| dataset.tokens() as usize).sum();
         let longest_sample = prompts.iter().map(|prompt| prompt.len() + spec.evaluation.sample_max_tokens).max();
         Demand {
             longest_row,
-            least_pass: pair_tokens.max().unwrap_or(longest_row),
+            least_pass: datasets().map(least_pass).max().unwrap_or(0),
             step_tokens: longest_row.saturating_mul(rows_per_step).min(all_tokens),
             state_bytes: state_bytes(spec.hyperparameters.optimizer, adapter.parameters()),
             cache_tokens: longest_context(model, longest_sample.unwrap_or(0)),

@@ -27,6 +27,8 @@ pub struct Prepared {
     /// The tokens of each of `evaluation.sample_prompts`.
     pub(crate) sample_prompts: Vec<Vec<u32>>,
     pub(crate) demand: Demand,
+    /// [`Demand::least_pass`] without the validation file.
+    pub(crate) least_training_pass: usize,
     /// Of the spec alone.
     pub(crate) warnings: Vec<Finding>,
 }

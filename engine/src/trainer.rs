@@ -55,9 +55,11 @@ impl<'a> Trainer<'a> {
         adapter: &AdapterLayout,
         weights: &dyn TensorSource,
         demand: Demand,
+        host_embedding: bool,
         learned: Learned,
     ) -> Result<Self> {
-        let frozen = Frozen::load(backend.as_mut(), model, adapter, weights, demand.positions())?;
+        let frozen =
+            Frozen::load_planned(backend.as_mut(), model, adapter, weights, demand.positions(), host_embedding)?;
         let (count, moment_format) = (adapter.parameters(), learned.moments.format);
         let parameters = allocate_vector(backend.as_mut(), count)?;
         let gradients = allocate_vector(backend.as_mut(), count)?;

@@ -10,11 +10,13 @@ pub struct Metrics {
     pub epoch: f64,
     /// The sum over the step's trained tokens divided by their number. For DPO, the mean over its pairs.
     #[serde(deserialize_with = "null_as_nan")]
+    #[schema(value_type = Option<f64>, required)]
     pub train_loss: f64,
     pub train_mean_token_accuracy: f64,
     pub learning_rate: f64,
     /// Before clipping.
     #[serde(deserialize_with = "null_as_nan")]
+    #[schema(value_type = Option<f64>, required)]
     pub grad_norm: f64,
     /// The tokens of the step's rows, whether or not a common prefix was computed only once.
     pub tokens: u64,

@@ -40,7 +40,8 @@ impl Run<'_> {
                 return Err(self.diverged(self.finished_steps() + 1));
             }
             if let Some(completion) = decoding.take(&logits, chat, &mut |_| true)? {
-                return Ok(completion.text);
+                // A model can write any byte, and Postgres stores no NUL.
+                return Ok(completion.text.replace('\0', "\u{fffd}"));
             }
         }
     }

@@ -67,7 +67,15 @@ impl<'a> Run<'a> {
         let plan = planner.choose(backend.as_ref(), alike.map(|earlier| earlier.plan))?;
 
         let weights = ModelFiles::open(&prepared.job.model_dir)?;
-        let trainer = Trainer::load(backend, &prepared.model, &prepared.adapter, &weights, prepared.demand(), learned)?;
+        let trainer = Trainer::load(
+            backend,
+            &prepared.model,
+            &prepared.adapter,
+            &weights,
+            prepared.demand(),
+            plan.host_embedding,
+            learned,
+        )?;
         identity.add_weights(trainer.weights_fingerprint());
 
         let (metrics, best) = match earlier {

@@ -29,9 +29,9 @@ impl<'a> Batch<'a> {
         Self { passes: pass::pack(&rows, packing), items, rows, packing }
     }
 
-    /// Packs again if the plan has changed.
+    /// Packs again if the plan has shrunk.
     pub(super) fn fit(&mut self, limit: usize) -> &[Pass] {
-        if self.packing.limit != limit {
+        if limit < self.packing.limit {
             self.packing.limit = limit;
             self.passes = pass::pack(&self.rows, self.packing);
         }
@@ -47,12 +47,9 @@ pub struct Stepped {
 
 impl<'a> Run<'a> {
     pub fn batch(&self, step: u64) -> Batch<'a> {
-        let prepared = self.prepared;
-        Batch::new(
-            prepared,
-            prepared.schedule.batch(step),
-            prepared.training_packing(self.progress.plan.tokens_per_pass),
-        )
+        // A plan may be larger for a validation row's sake, which must not change how training rounds.
+        let (prepared, limit) = (self.prepared, self.progress.plan.tokens_per_pass.min(self.planner.training_pass));
+        Batch::new(prepared, prepared.schedule.batch(step), prepared.training_packing(limit))
     }
 
     /// Trains on `batch`, and replaces it with the next step's. The adapter has changed only if the step is done, or

@@ -49,14 +49,19 @@ fn samples_and_accuracies_show_what_was_learned() {
 fn evaluating_changes_no_trained_bit() {
     let mut plain = long_job();
     plain.spec.evaluation = <_>::default();
+    plain.spec.hyperparameters.batch_size = 15;
     plain.spec.lora.dropout = 0.1;
-    let mut watched = Job { validation_files: plain.training_files.clone(), ..plain.clone() };
+    // A step takes two passes, and this row needs a pass that would hold them both.
+    let folder = TempDir::new().unwrap();
+    let long_row = facts_job(&folder, &[(&"x".repeat(1500), "y")]).validation_files;
+    let mut watched = Job { validation_files: long_row, ..plain.clone() };
     watched.spec.evaluation.every_steps = Some(1);
     watched.spec.evaluation.early_stopping_patience = Some(100);
-    watched.spec.evaluation.sample_prompts = vec!["A prompt longer than any row. ".repeat(10)];
+    watched.spec.evaluation.sample_prompts = vec!["A prompt of several pieces. ".repeat(10)];
     watched.spec.evaluation.sample_max_tokens = 3;
     let [plain, watched] = [plain, watched].map(|job| Recording::of(&job, cpu(Precision::Bf16), &<_>::default()));
-    assert_eq!((plain.samples.len(), watched.samples.len()), (0, 10));
+    assert_eq!((plain.samples.len(), watched.samples.len()), (0, 4));
+    assert!(plain.start.as_ref().unwrap().tokens_per_pass < plain.metrics[0].tokens as usize - 15);
     assert!(plain.adapter() == watched.adapter());
 }
 

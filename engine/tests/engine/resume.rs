@@ -79,9 +79,10 @@ fn a_finished_run_trains_no_more() {
 #[test]
 fn a_run_goes_on_within_rounding_on_another_kind_of_device() {
     for (optimizer, dropout) in [(Optimizer::Adamw, 0.0), (Optimizer::Adamw8bit, 0.3)] {
-        let mut job = Job { init_adapter: None, ..job("qwen3") };
-        (job.spec.hyperparameters.optimizer, job.spec.lora.dropout) = (optimizer, dropout);
-        (job.spec.hyperparameters.learning_rate, job.spec.hyperparameters.batch_size) = (0.003, 1);
+        let copy = copy_of("qwen3");
+        edit_json(&copy.path().join("start/adapter_config.json"), |config| config["lora_dropout"] = dropout.into());
+        let mut job = job_in(copy.path());
+        (job.spec.hyperparameters.optimizer, job.spec.hyperparameters.batch_size) = (optimizer, 1);
         let from = |run: &Recording, step| TrainOptions { resume: Some(run.checkpoint(step).into()), ..<_>::default() };
         let on_cpu = Recording::of(&job, cpu(Precision::F32), &TrainOptions::default());
         let on_card = Recording::of(&job, luthier_emulator::backend(75, Precision::F16), &from(&on_cpu, 1));
