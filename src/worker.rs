@@ -1,6 +1,8 @@
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::Context;
+use clap::builder::FalseyValueParser;
 use luthier_db::Db;
 use luthier_storage::Storage;
 use luthier_worker::devices::{self, DeviceChoice};
@@ -29,6 +31,18 @@ pub struct Args {
     /// How long a trainer may go without finishing a layer before it is replaced
     #[arg(long, env = "LUTHIER_STALL_SECONDS", value_name = "N", default_value_t = 600, value_parser = seconds())]
     stall_seconds: u32,
+    /// Take every kind of task but training: checks, previews, chats and exports
+    #[arg(long, env = "LUTHIER_NO_TRAINING", value_parser = FalseyValueParser::new())]
+    no_training: bool,
+    /// The most tokens in a chat's prompt and answer together, if the model takes as many
+    #[arg(long, env = "LUTHIER_CHAT_CONTEXT", value_name = "N", default_value = "4096")]
+    chat_context: NonZeroUsize,
+    /// How long a model stays loaded after its last answer
+    #[arg(long, env = "LUTHIER_CHAT_IDLE_SECONDS", value_name = "N", default_value_t = 300)]
+    chat_idle_seconds: u32,
+    /// Where the worker answers /healthz and /readyz [default: nowhere]
+    #[arg(long, env = "LUTHIER_HEALTH_LISTEN", value_name = "HOST:PORT")]
+    health_listen: Option<String>,
 }
 
 /// Signs of life come up to a second apart.
@@ -46,13 +60,24 @@ impl Args {
         Ok(storage)
     }
 
-    /// Tests the devices.
+    /// Tests the devices, which can take minutes, and so first starts to answer health checks.
     pub async fn pool_config(&self) -> anyhow::Result<pool::Config> {
+        let health = pool::Health::default();
+        if let Some(address) = &self.health_listen {
+            health
+                .listen(address)
+                .await
+                .with_context(|| format!("Cannot listen on {address}; change --health-listen"))?;
+        }
         Ok(pool::Config {
             devices: devices::usable(self.device).await?,
-            scratch: self.data_dir.path.join("scratch"),
+            training: !self.no_training,
+            data_dir: std::path::absolute(&self.data_dir.path)?,
             lease: Duration::from_secs(self.lease_seconds.into()),
             stall_timeout: Duration::from_secs(self.stall_seconds.into()),
+            chat_context: self.chat_context.get(),
+            chat_idle: Duration::from_secs(self.chat_idle_seconds.into()),
+            health,
         })
     }
 }

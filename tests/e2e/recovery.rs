@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::support::hub::{Fault, StandIn};
 use crate::support::process::{Run, has_ended};
 use crate::support::service::Service;
-use crate::support::workspace::{LONG_JOB_STEPS, Workspace, unbroken_long_job};
+use crate::support::workspace::{LONG_JOB_STEPS, Workspace, rows, unbroken_long_job};
 use crate::support::{assert_mentions, damage, eventually, s3};
 
 /// More than a checkpoint's worth.
@@ -110,6 +110,34 @@ async fn a_trainer_that_crashes_or_hangs_is_replaced() {
         eventually(told, async || service.messages(&id).await.contains(told).then_some(())).await;
     }
     service.result(&id).await.assert_same(unbroken_long_job().await);
+}
+
+#[tokio::test]
+async fn a_job_that_keeps_crashing_fails_with_the_reason_and_can_be_resumed_as_a_cancelled_one_can() {
+    let workspace = Workspace::new();
+    // The end of the first epoch is far away, and so is the first checkpoint.
+    workspace.spec(json!({"hyperparameters": {"max_steps": 1_000_000}}));
+    workspace.write("train.jsonl", rows(0..20_000));
+    let service = Service::start(&workspace, &mut workspace.luthier("serve --no-worker")).await;
+    let worker = workspace.luthier("worker").start();
+    let id = service.submit(&workspace).await;
+    let started = async |times: usize| {
+        let check = async || (service.messages(&id).await.matches("Training 1000000").count() == times).then_some(());
+        eventually("the trainer starts", check).await;
+    };
+    for attempt in 1..=3 {
+        started(attempt).await;
+        kill(worker.only_child(), Signal::SIGKILL).unwrap();
+    }
+    let error = service.until(&id, Status::Failed).await.error.unwrap();
+    assert_eq!(error.code, "repeated_crashes");
+    assert_mentions(&error.message, &["was killed", "out of memory"]);
+
+    for attempt in [4, 5] {
+        service.client.resume(&id).await.unwrap();
+        started(attempt).await;
+        assert_eq!(service.client.cancel(&id).await.unwrap().status, Status::Cancelled);
+    }
 }
 
 #[tokio::test]

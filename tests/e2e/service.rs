@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::support::hub::{COMMIT, StandIn};
 use crate::support::process::Run;
 use crate::support::service::{Service, download};
-use crate::support::workspace::{BINARY, WEIGHTS, Workspace, rows};
+use crate::support::workspace::{BINARY, TAUGHT_ANSWER, WEIGHTS, Workspace, rows};
 use crate::support::{assert_mentions, tiny_model, tools};
 
 #[tokio::test]
@@ -91,7 +91,7 @@ async fn a_bad_spec_row_model_or_key_is_named() {
     workspace.spec(json!({}));
     workspace.write("train.jsonl", rows(0..4) + r#"{"messages": [{"role": "user", "content": "No answer."}]}"#);
     assert_mentions(&submit().fails().await, &["train.jsonl:5"]);
-    let job = &service.client.jobs(None, 1).await.unwrap().data[0];
+    let job = &service.client.jobs(&Default::default(), 1).await.unwrap()[0];
     assert_eq!((job.status, job.error.as_ref().unwrap().findings[0].line), (Status::Failed, Some(5)));
 }
 
@@ -123,4 +123,14 @@ async fn openais_sdk_drives_the_service() {
     let service = Service::start(&workspace, &mut workspace.luthier("serve")).await;
     script.env("OPENAI_BASE_URL", format!("{}/v1", service.url)).env("OPENAI_API_KEY", &service.key);
     script.arg(tiny_model()).arg(workspace.path("train.jsonl")).succeeds().await;
+}
+
+#[tokio::test]
+async fn a_script_for_openais_guide_runs_through_to_the_chat() {
+    let Some(mut script) = tools::python("openai_guide.py") else { return };
+    let mut workspace = Workspace::teaching();
+    StandIn::serve(&mut workspace).await;
+    let service = Service::start(&workspace, &mut workspace.luthier("serve")).await;
+    script.env("OPENAI_BASE_URL", format!("{}/v1", service.url)).env("OPENAI_API_KEY", &service.key);
+    script.arg("test/tiny").arg(workspace.path("train.jsonl")).arg(TAUGHT_ANSWER).succeeds().await;
 }

@@ -1,5 +1,6 @@
 """Drives a running service with OpenAI's own SDK, which finds it through OPENAI_BASE_URL and OPENAI_API_KEY."""
 
+import hashlib
 import io
 import sys
 import time
@@ -33,9 +34,19 @@ file = client.files.create(file=data, purpose="fine-tune")
 assert (file.filename, file.bytes) == (data.name, data.stat().st_size)
 assert client.files.content(file.id).content == data.read_bytes()
 
+md5 = hashlib.md5(data.read_bytes()).hexdigest()
+upload = client.uploads.upload_file_chunked(
+    file=data, mime_type="text/jsonl", purpose="fine-tune", part_size=1000, md5=md5
+)
+assert upload.status == "completed" and client.files.content(upload.file.id).content == data.read_bytes()
+abandoned = client.uploads.create(bytes=2, filename="half.jsonl", mime_type="text/jsonl", purpose="fine-tune")
+part = client.uploads.parts.create(abandoned.id, data=b"{")
+error_of(openai.BadRequestError, lambda: client.uploads.complete(abandoned.id, part_ids=[part.id]))
+assert client.uploads.cancel(abandoned.id).status == "cancelled"
+
 job = jobs.create(
     model=model,
-    training_file=file.id,
+    training_file=upload.file.id,
     suffix="sdk",
     metadata={"team": "strings"},
     method={"type": "supervised", "supervised": {"hyperparameters": {"n_epochs": 2, "batch_size": "auto"}}},
@@ -73,3 +84,9 @@ error_of(openai.NotFoundError, lambda: jobs.retrieve("ftjob-absent"))
 error_of(openai.AuthenticationError, client.with_options(api_key="wrong").fine_tuning.jobs.list)
 typo = error_of(openai.BadRequestError, lambda: jobs.create(model=model, training_file=file.id, extra_body={"sead": 1}))
 assert "sead" in typo.message and "seed" in typo.message
+
+chat = {"model": job.fine_tuned_model, "messages": [{"role": "user", "content": "Hi"}]}
+assert (
+    error_of(openai.BadRequestError, lambda: client.chat.completions.create(**chat, logprobs=True)).param == "logprobs"
+)
+error_of(openai.NotFoundError, lambda: client.models.retrieve("gpt-4o"))

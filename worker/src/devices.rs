@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use futures::future::join_all;
 use luthier_engine::Device;
+use luthier_spec::device::DeviceProfile;
 
 use crate::child::{self, Task};
 
@@ -58,4 +59,12 @@ pub(crate) async fn passes_test(device: Device) -> bool {
         .inspect(|name| tracing::info!("{device} ({name}) passed its self-test"))
         .inspect_err(|error| tracing::error!("{device} failed its self-test and gets no jobs: {error}"))
         .is_ok()
+}
+
+pub(crate) async fn profile(device: Device) -> anyhow::Result<DeviceProfile> {
+    let profile = match device {
+        Device::Cpu => device.profile().map_err(child::Failure::from),
+        Device::Cuda(_) => child::run(&Task::Profile(device), TEST_TIMEOUT).await,
+    };
+    profile.with_context(|| format!("The memory and speed of {device} cannot be read"))
 }

@@ -6,6 +6,7 @@ pub mod local;
 mod pins;
 pub mod pool;
 mod retention;
+mod sources;
 mod trainer;
 
 pub use trainer::{Report, describe_start};

@@ -6,7 +6,7 @@ use std::thread::{self, ScopedJoinHandle};
 use std::{fs, io, panic};
 
 use luthier_engine::{Checkpoint, Error, Outcome, Prepared, Sink, Start, TrainOptions};
-use luthier_spec::{Finding, Metrics};
+use luthier_spec::{Finding, Metrics, Sample};
 use serde::{Deserialize, Serialize};
 
 use crate::retention::Merit;
@@ -19,6 +19,7 @@ pub enum Report {
     Started(Start),
     Metrics(Metrics),
     Warning(Finding),
+    Samples { step: u64, samples: Vec<Sample> },
 }
 
 /// A checkpoint whose files are all on disk.
@@ -116,6 +117,11 @@ impl<S: FnMut() -> bool, R: FnMut(Report)> Sink for Relay<'_, '_, S, R> {
 
     fn metrics(&mut self, metrics: &Metrics) -> io::Result<()> {
         (self.report)(Report::Metrics(metrics.clone()));
+        Ok(())
+    }
+
+    fn samples(&mut self, step: u64, samples: &[Sample]) -> io::Result<()> {
+        (self.report)(Report::Samples { step, samples: samples.to_vec() });
         Ok(())
     }
 

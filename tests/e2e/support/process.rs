@@ -72,11 +72,16 @@ impl Process {
         kill(self.pid(), signal).unwrap();
     }
 
-    /// The trainer of a worker that has one job.
-    pub fn only_child(&self) -> Pid {
+    pub fn children(&self) -> Vec<Pid> {
         let threads = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap();
         let lists = threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("children")).ok());
-        Pid::from_raw(lists.collect::<String>().trim().parse().expect("there is one child"))
+        lists.collect::<String>().split_whitespace().map(|pid| Pid::from_raw(pid.parse().unwrap())).collect()
+    }
+
+    /// The trainer of a worker that has one job.
+    pub fn only_child(&self) -> Pid {
+        let [child] = self.children().try_into().expect("there is one child");
+        child
     }
 
     /// `None` once the output has ended.

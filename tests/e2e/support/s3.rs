@@ -12,9 +12,17 @@ use super::{eventually, tools};
 const KEY_ID: &str = "test-key";
 const SECRET: &str = "test-secret";
 
-/// Makes a new bucket the storage of the workspace's commands. Dropping the result kills the server.
-pub async fn serve(workspace: &mut Workspace) -> Option<Child> {
-    let mut weed = Command::new(tools::weed()?);
+/// Dropping it kills the server.
+pub struct S3 {
+    pub port: u16,
+    /// Followed by an object's path as S3 knows it, this URL reads and writes the object with no signature.
+    pub buckets: String,
+    _server: Child,
+}
+
+/// Makes a new bucket the storage of the workspace's commands.
+pub async fn serve(workspace: &mut Workspace) -> Option<S3> {
+    let mut weed = Command::new(tools::program("weed")?);
     let identity = json!({
         "name": "test",
         "credentials": [{"accessKey": KEY_ID, "secretKey": SECRET}],
@@ -35,19 +43,18 @@ pub async fn serve(workspace: &mut Workspace) -> Option<Child> {
     let mut server = weed.kill_on_drop(true).spawn().unwrap();
 
     // A bucket is a folder of the filer's.
-    let (s3, bucket) =
-        (format!("http://127.0.0.1:{}", ports[0]), format!("http://127.0.0.1:{}/buckets/luthier/", ports[2]));
+    let (s3, buckets) = (format!("http://127.0.0.1:{}", ports[0]), format!("http://127.0.0.1:{}/buckets", ports[2]));
     eventually("SeaweedFS answers", async || {
         assert!(server.try_wait().unwrap().is_none(), "{}", fs::read_to_string(workspace.path("weed/log")).unwrap());
         reqwest::get(&s3).await.ok()
     })
     .await;
-    reqwest::Client::new().post(bucket).send().await.unwrap().error_for_status().unwrap();
+    reqwest::Client::new().post(format!("{buckets}/luthier/")).send().await.unwrap().error_for_status().unwrap();
 
     workspace.set("LUTHIER_STORAGE_URL", "s3://luthier/some/prefix");
     workspace.set("AWS_ENDPOINT", s3);
     workspace.set("AWS_ALLOW_HTTP", true);
     workspace.set("AWS_ACCESS_KEY_ID", KEY_ID);
     workspace.set("AWS_SECRET_ACCESS_KEY", SECRET);
-    Some(server)
+    Some(S3 { port: ports[0], buckets, _server: server })
 }

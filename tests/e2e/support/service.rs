@@ -6,13 +6,14 @@ use std::io::{self, Cursor};
 use luthier_client::Client;
 use luthier_spec::wire::Job;
 use luthier_spec::{Metrics, Status};
+use reqwest::{Method, RequestBuilder};
 use serde_json::Value;
 use tokio::process::Command;
 use zip::ZipArchive;
 
-use super::eventually;
 use super::process::{Process, Run, has_ended};
 use super::workspace::{Trained, WEIGHTS, Workspace};
+use super::{PATIENCE, eventually};
 
 pub struct Service {
     pub process: Process,
@@ -37,6 +38,19 @@ impl Service {
         let client = Client::new(&url, &key).unwrap();
         client.ready().await.unwrap();
         Self { process, url, key, client }
+    }
+
+    /// A request with the admin key, for what the client would hide or retry.
+    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        reqwest::Client::new().request(method, format!("{}{path}", self.url)).bearer_auth(&self.key)
+    }
+
+    pub async fn get(&self, path: &str) -> (u16, Value) {
+        reply(self.request(Method::GET, path)).await
+    }
+
+    pub async fn post(&self, path: &str, body: Value) -> (u16, Value) {
+        reply(self.request(Method::POST, path).json(&body)).await
     }
 
     /// Submits the workspace's job, and gives its id.
@@ -79,6 +93,11 @@ impl Service {
         io::copy(&mut archive.by_name(WEIGHTS).unwrap(), &mut adapter).unwrap();
         Trained::new(&history, adapter)
     }
+}
+
+pub async fn reply(request: RequestBuilder) -> (u16, Value) {
+    let response = request.timeout(PATIENCE).send().await.unwrap();
+    (response.status().as_u16(), response.json().await.unwrap())
 }
 
 /// Follows a download link, with no key.

@@ -15,10 +15,11 @@ pub fn python(script: &str) -> Option<Command> {
     Some(command)
 }
 
-pub fn weed() -> Option<PathBuf> {
+/// A program on `PATH`.
+pub fn program(name: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
-    let found = env::split_paths(&path).map(|folder| folder.join("weed")).find(|file| file.is_file());
-    required(found, "SeaweedFS's `weed` is not on PATH")
+    let found = env::split_paths(&path).map(|folder| folder.join(name)).find(|file| file.is_file());
+    required(found, &format!("`{name}` is not on PATH"))
 }
 
 fn required<T>(found: Option<T>, lack: &str) -> Option<T> {

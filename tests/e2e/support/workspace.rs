@@ -17,6 +17,7 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_luthier");
 pub const WEIGHTS: &str = "adapter_model.safetensors";
 /// Enough for a job to run for some seconds, so that it can be interrupted.
 pub const LONG_JOB_STEPS: u64 = 2000;
+pub const TAUGHT_ANSWER: &str = "Spruce";
 
 pub struct Workspace {
     dir: TempDir,
@@ -44,11 +45,13 @@ impl Trained {
 
 /// Conversations of uneven length, as JSON Lines.
 pub fn rows(numbers: impl Iterator<Item = usize>) -> String {
-    let row = |n: usize| {
-        let (question, answer) = (format!("Say {n} again."), format!("{n} ").repeat(1 + n % 7));
-        json!({"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]})
-    };
-    numbers.map(|n| format!("{}\n", row(n))).collect()
+    numbers.map(|n| row(n, &format!("{n} ").repeat(1 + n % 7))).collect()
+}
+
+fn row(n: usize, answer: &str) -> String {
+    let question = format!("Say {n} again.");
+    let messages = json!([{"role": "user", "content": question}, {"role": "assistant", "content": answer}]);
+    format!("{}\n", json!({"messages": messages}))
 }
 
 impl Workspace {
@@ -65,6 +68,16 @@ impl Workspace {
         let workspace = Self::new();
         workspace.write("train.jsonl", rows(0..6000));
         workspace.spec(json!({"hyperparameters": {"max_steps": LONG_JOB_STEPS}, "checkpoint": {"every_steps": 50}}));
+        workspace
+    }
+
+    /// A job that teaches the model in `model/` to give [`TAUGHT_ANSWER`] to everything.
+    pub fn teaching() -> Self {
+        let workspace = Self::new();
+        workspace.write("train.jsonl", (0..24).map(|n| row(n, TAUGHT_ANSWER)).collect::<String>());
+        workspace.copy_model();
+        let hyperparameters = json!({"n_epochs": 25, "learning_rate": 0.01});
+        workspace.spec(json!({"model": "model", "hyperparameters": hyperparameters}));
         workspace
     }
 

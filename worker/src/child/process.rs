@@ -1,20 +1,20 @@
 //! The child's side.
 
 use std::io::{self, Write};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
+use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
+use luthier_engine::export::{self, Export};
 use luthier_engine::{Device, Job, TrainOptions};
+use luthier_spec::device::DeviceProfile;
 use nix::sys::signal::{self, SigSet, Signal};
 use serde::Serialize;
 
-use super::{Accepted, Failure, Message, Task, Training};
+use super::{Checked, Failure, Message, Order, Task, Training, chat};
 use crate::trainer;
 
 const ALIVE_INTERVAL: Duration = Duration::from_secs(1);
-
-static STOP: AtomicBool = AtomicBool::new(false);
 
 /// Runs the task that arrives on standard input. Call it before the process has started any thread.
 pub fn main() -> anyhow::Result<()> {
@@ -23,34 +23,59 @@ pub fn main() -> anyhow::Result<()> {
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
     let task = serde_json::from_str(&line)?;
-    thread::spawn(|| {
-        io::stdin().lines().map_while(Result::ok).for_each(|_| STOP.store(true, Ordering::Relaxed));
+    if !matches!(task, Task::Train(_)) {
+        // If memory runs out, Linux then kills this process rather than a trainer or a server.
+        fs::write("/proc/self/oom_score_adj", "1000").ok();
+    }
+    let (sender, orders) = mpsc::channel();
+    thread::spawn(move || {
+        for order in io::stdin().lines().map_while(|line| serde_json::from_str::<Order>(&line.ok()?).ok()) {
+            sender.send(order).ok();
+        }
         // Unlike `exit`, this runs no driver's exit handlers, which could wait for a kernel that never ends.
         signal::raise(Signal::SIGKILL)
     });
     match task {
         Task::DetectDevices => end(Device::detect().map_err(Failure::from)),
         Task::SelfTest(device) => end(device.self_test().map_err(Failure::from)),
-        Task::Preflight(job) => end(preflight(*job)),
-        Task::Train(training) => end(train(*training)),
+        Task::Profile(device) => end(device.profile().map_err(Failure::from)),
+        Task::Preflight { job, devices } => end(Ok(preflight(*job, &devices))),
+        Task::Train(training) => end(train(*training, &orders)),
+        Task::Export(request) => end(export(&request)),
+        Task::Chat(hosting) => end(chat::host(&hosting, &orders)),
     }
     Ok(())
 }
 
-fn preflight(job: Job) -> Result<Accepted, Failure> {
-    let prepared = luthier_engine::preflight(job)?;
-    Ok(Accepted { warnings: prepared.warnings(), spec: prepared.job.spec })
+fn preflight(job: Job, devices: &[DeviceProfile]) -> Checked {
+    let (preview, prepared) = luthier_engine::preview(job, devices);
+    Checked { preview, needs: prepared.map(|prepared| prepared.needs()) }
 }
 
-fn train(Training { job, device, resume, checkpoints, tokenizer }: Training) -> Result<bool, Failure> {
-    let prepared = luthier_engine::preflight(job)?;
-    let mut last_alive = Instant::now();
-    let should_stop = || {
-        if last_alive.elapsed() >= ALIVE_INTERVAL {
-            last_alive = Instant::now();
+fn export(request: &Export) -> Result<(), Failure> {
+    let mut alive = signs_of_life();
+    Ok(export::export(request, &mut |_, _| alive())?)
+}
+
+/// Can be called at any rate.
+fn signs_of_life() -> impl FnMut() {
+    let mut last = Instant::now();
+    move || {
+        if last.elapsed() >= ALIVE_INTERVAL {
+            last = Instant::now();
             send::<()>(&Message::Alive);
         }
-        STOP.load(Ordering::Relaxed)
+    }
+}
+
+fn train(training: Training, orders: &Receiver<Order>) -> Result<bool, Failure> {
+    let Training { job, device, resume, checkpoints, tokenizer } = training;
+    let prepared = luthier_engine::preflight(job)?;
+    let (mut alive, mut stopped) = (signs_of_life(), false);
+    let should_stop = || {
+        alive();
+        stopped |= matches!(orders.try_recv(), Ok(Order::Stop));
+        stopped
     };
     let options = TrainOptions { device, resume, profile: false, memory_limit: None };
     let report = |report| send::<()>(&Message::Report(report));
@@ -71,6 +96,6 @@ fn end<T: Serialize>(result: Result<T, Failure>) {
 }
 
 /// A write fails only if the parent is gone, which the thread that reads the input deals with.
-fn send<T: Serialize>(message: &Message<T>) {
+pub(super) fn send<T: Serialize>(message: &Message<T>) {
     writeln!(io::stdout().lock(), "{}", serde_json::to_string(message).expect("messages are plain data")).ok();
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use luthier_db::{Directive, Ending, Lease};
-use luthier_spec::{Finding, Findings};
+use luthier_spec::{Finding, Findings, Severity};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -33,6 +33,8 @@ pub(super) enum Halt {
     /// The lease is over already: the job was accepted, cancelled or given to another worker.
     Released,
     End(Ending),
+    /// A disk is full, which someone must be told in plain words.
+    Full(Finding),
 }
 
 /// Runs `task` while the lease holds, and ends the lease as the task says. Gives that ending.
@@ -44,8 +46,19 @@ pub(super) async fn run(
     let stop = worker.shutdown.child_token();
     let heartbeats = AbortOnDropHandle::new(tokio::spawn(keep(lease.clone(), stop.clone())));
     let work = async {
-        let folder = worker.scratch.folder()?;
-        task(&Attempt { worker, lease: &lease, folder: folder.path(), stop: &stop }).await
+        let work = async {
+            let folder = worker.scratch.folder()?;
+            task(&Attempt { worker, lease: &lease, folder: folder.path(), stop: &stop }).await
+        };
+        match work.await.unwrap_or_else(|early| early) {
+            Halt::Released => None,
+            Halt::End(ending) => Some(ending),
+            // The job is not at fault, and goes on once there is room here or on another worker.
+            Halt::Full(finding) => {
+                database_call(lease.finding(&Finding { severity: Severity::Warning, ..finding })).await.ok();
+                Some(Ending::Postponed("a disk is full".into()))
+            }
+        }
     };
     let overdue = async {
         stop.cancelled().await;
@@ -53,10 +66,7 @@ pub(super) async fn run(
     };
     // Dropping `work` kills its child process.
     let ending = tokio::select! {
-        halt = work => match halt.unwrap_or_else(|early| early) {
-            Halt::End(ending) => ending,
-            Halt::Released => return None,
-        },
+        ending = work => ending?,
         () = overdue => Ending::Stopped,
         _ = heartbeats => return None,
     };
@@ -111,6 +121,10 @@ impl From<Failure> for Halt {
         match failure {
             Failure::Refused(findings) => Self::End(Ending::Failed(Findings(findings))),
             Failure::Busy(cause) => Self::End(Ending::Postponed(cause)),
+            Failure::DiskFull(cause) => {
+                let remedy = "Free some space there, or start the worker with a --data-dir or HF_HOME that has more.";
+                Self::Full(Finding::error("disk_full", format!("The worker's disk is full: {cause}"), remedy))
+            }
             Failure::DamagedCheckpoint(cause) | Failure::Crashed(cause) => Self::crashed(cause),
         }
     }
@@ -132,14 +146,19 @@ impl From<luthier_storage::Error> for Halt {
             Error::Refused(finding) => (*finding).into(),
             Error::Unavailable(cause) => Self::End(Ending::Postponed(cause)),
             Error::Missing(_) => Self::crashed(format_args!("{error}; servers and workers must share one storage")),
-            Error::Damaged(_) | Error::Io(_) => Self::crashed(error),
+            Error::Full(cause) => {
+                let remedy = "Delete jobs or files that are no longer needed, or give the storage more space.";
+                Self::Full(Finding::error("storage_full", format!("The storage is full: {cause}"), remedy))
+            }
+            Error::Damaged(_) => Self::crashed(error),
+            Error::Io(error) => error.into(),
         }
     }
 }
 
 impl From<io::Error> for Halt {
     fn from(error: io::Error) -> Self {
-        Self::crashed(format_args!("the worker's own disk or system failed: {error}"))
+        Failure::from(error).into()
     }
 }
 
@@ -148,5 +167,19 @@ impl From<serde_json::Error> for Halt {
         Self::crashed(format_args!(
             "the job was stored by a version of Luthier that this worker cannot follow: {error}"
         ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_disk_is_named_wherever_the_write_fails() {
+        let full = || std::fs::write("/dev/full", "x").unwrap_err();
+        let in_child = Failure::from(luthier_engine::Error::Io(full()));
+        for halt in [Halt::from(full()), in_child.into(), luthier_storage::Error::Io(full()).into()] {
+            assert!(matches!(halt, Halt::Full(finding) if finding.code == "disk_full"));
+        }
     }
 }

@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use luthier_db::Checkpoint;
 use luthier_engine::ADAPTER_FILES;
 use luthier_spec::Finding;
-use luthier_storage::{CheckpointFiles, Error, StoredFile, keys};
+use luthier_storage::{CheckpointFiles, Error, Storage, StoredFile, TRANSFERS_AT_ONCE, keys};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -43,7 +43,7 @@ impl<'a> Checkpoints<'a> {
     pub async fn fetch_newest(&mut self) -> Result<Option<PathBuf>, Halt> {
         let folder = self.attempt.folder.join("resume");
         while let Some(newest) = self.recorded.last() {
-            match fetch_folder(self.attempt, own_files(newest)?.iter(), &folder).await {
+            match fetch_folder(&self.attempt.worker.storage, own_files(newest)?.iter(), &folder).await {
                 Ok(()) => return Ok(Some(folder)),
                 Err(error @ (Error::Damaged(_) | Error::Missing(_))) => self.discard_newest(&error.to_string()).await?,
                 Err(error) => return Err(error.into()),
@@ -79,7 +79,8 @@ impl<'a> Checkpoints<'a> {
                     if backoff.is_fresh() {
                         let message = format!("A checkpoint cannot be stored for now, because {outage}.");
                         let remedy = "Training goes on, and the upload is repeated. If this lasts, check the storage.";
-                        let warning = Finding::warning("storage_unavailable", message, remedy);
+                        let code = if let Error::Full(_) = outage { "storage_full" } else { "storage_unavailable" };
+                        let warning = Finding::warning(code, message, remedy);
                         persist(|| lease.finding(&warning)).await?;
                     }
                     backoff.wait().await;
@@ -90,27 +91,16 @@ impl<'a> Checkpoints<'a> {
     }
 
     async fn upload(&mut self, saved: &Saved) -> Result<CheckpointFiles, Error> {
-        let lease = self.attempt.lease;
+        let (lease, storage) = (self.attempt.lease, &self.attempt.worker.storage);
         let own = keys::attempt(&lease.project, &lease.job_id, lease.attempt);
         if self.tokenizer.is_none() {
-            self.tokenizer = Some(self.upload_folder(&self.tokenizer_folder, &keys::tokenizer(&own)).await?);
+            self.tokenizer = Some(upload_folder(storage, &self.tokenizer_folder, &keys::tokenizer(&own)).await?);
         }
         let files =
-            self.upload_folder(&saved.folder(&self.folder), &keys::checkpoint(&own, saved.metrics.step)).await?;
+            upload_folder(storage, &saved.folder(&self.folder), &keys::checkpoint(&own, saved.metrics.step)).await?;
         let (mut adapter, training_state): (Vec<_>, _) = files.into_iter().partition(is_adapter);
         adapter.extend(self.tokenizer.iter().flatten().cloned());
         Ok(CheckpointFiles { adapter, training_state })
-    }
-
-    async fn upload_folder(&self, folder: &Path, prefix: &str) -> Result<Vec<StoredFile>, Error> {
-        let names = std::fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-        let mut names = names.collect::<Result<Vec<_>, Error>>()?;
-        names.sort();
-        let upload = async |name: String| {
-            let object = self.attempt.worker.storage.put_file(&format!("{prefix}/{name}"), &folder.join(&name)).await?;
-            Ok(StoredFile { name, object })
-        };
-        try_join_all(names.into_iter().map(upload)).await
     }
 
     async fn record(&mut self, saved: &Saved, files: &CheckpointFiles) -> Result<(), Halt> {
@@ -137,7 +127,18 @@ impl<'a> Checkpoints<'a> {
     }
 }
 
-fn is_adapter(file: &StoredFile) -> bool {
+pub(super) async fn upload_folder(storage: &Storage, folder: &Path, prefix: &str) -> Result<Vec<StoredFile>, Error> {
+    let names = std::fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+    let mut names = names.collect::<Result<Vec<_>, Error>>()?;
+    names.sort();
+    let upload = async |name: String| {
+        let object = storage.put_file(&format!("{prefix}/{name}"), &folder.join(&name)).await?;
+        Ok(StoredFile { name, object })
+    };
+    stream::iter(names).map(upload).buffered(TRANSFERS_AT_ONCE).try_collect().await
+}
+
+pub(super) fn is_adapter(file: &StoredFile) -> bool {
     ADAPTER_FILES.contains(&file.name.as_str())
 }
 

@@ -34,7 +34,7 @@ impl Scratch {
 
     /// A new folder, which is deleted when dropped.
     pub fn folder(&self) -> io::Result<TempDir> {
-        TempDir::with_prefix_in("attempt-", self.folder.path())
+        TempDir::with_prefix_in("task-", self.folder.path())
     }
 }
 

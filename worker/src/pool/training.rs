@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use luthier_db::{Ending, Lease};
-use luthier_engine::{Device, Job};
+use luthier_engine::Job;
 use luthier_spec::{JobSpec, Metrics};
-use luthier_storage::{Model, OnDownload};
+use luthier_storage::{Access, Model, OnDownload};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
@@ -18,7 +18,8 @@ use super::attempt::{Attempt, Halt};
 use super::checkpoints::Checkpoints;
 use super::inputs::Inputs;
 use super::retry::{database_call, persist};
-use crate::child::{Child, Failure, Message, Task, Training};
+use super::seat::{Cleared, Seat};
+use crate::child::{Child, Failure, Message, Order, Task, Training};
 use crate::trainer::{Report, Saved, describe_start};
 
 /// The least time between two writes of metrics. A step after a quiet spell is written at once.
@@ -26,23 +27,24 @@ const BATCH_INTERVAL: Duration = Duration::from_millis(100);
 const LARGEST_BATCH: usize = 10_000;
 const DOWNLOAD_NEWS_INTERVAL: Duration = Duration::from_secs(10);
 
-pub(super) async fn run(attempt: &Attempt<'_>, device: Device) -> Result<Halt, Halt> {
+pub(super) async fn run(attempt: &Attempt<'_>, seat: &Seat) -> Result<Halt, Halt> {
     let job = attempt.unless_stopped(fetch_job(attempt)).await?;
     let mut checkpoints = attempt.unless_stopped(Checkpoints::load(attempt)).await?;
     loop {
         let training = Training {
             job: job.clone(),
-            device,
+            device: seat.device,
             resume: attempt.unless_stopped(checkpoints.fetch_newest()).await?,
             checkpoints: checkpoints.folder.clone(),
             tokenizer: checkpoints.tokenizer_folder.clone(),
         };
+        let cleared = seat.clear().await;
         let child = Child::spawn(&Task::Train(Box::new(training))).await?;
         let (messages, unpublished) = mpsc::unbounded_channel();
         let (saved, unstored) = mpsc::unbounded_channel();
         // Whatever the child sent is published before its end counts, even if that end is a crash.
         let (end, (), ()) = tokio::try_join!(
-            supervise(attempt, child, messages),
+            supervise(attempt, child, cleared, messages),
             publish(attempt.lease, unpublished, saved),
             checkpoints.publish(unstored),
         )?;
@@ -56,13 +58,14 @@ pub(super) async fn run(attempt: &Attempt<'_>, device: Device) -> Result<Halt, H
 
 async fn fetch_job(attempt: &Attempt<'_>) -> Result<Job, Halt> {
     let Attempt { worker, lease, .. } = attempt;
-    let Inputs::V1 { pins, files } = Inputs::deserialize(lease.inputs.clone().unwrap_or_default())?;
-    let (files, ()) = tokio::try_join!(files.fetch(attempt), fetch_weights(attempt, &pins.model))?;
-    Ok(pins.job(lease.spec.clone(), files, &worker.hub).await?)
+    let inputs = Inputs::deserialize(lease.inputs.clone().unwrap_or_default())?;
+    let access = worker.access(&lease.job_id).await?;
+    let weights = fetch_weights(attempt, &inputs.pins().model, &access);
+    Ok(tokio::try_join!(inputs.job(attempt, &access), weights)?.0)
 }
 
 /// Tells the job's followers how a download is going.
-async fn fetch_weights(attempt: &Attempt<'_>, model: &Model) -> Result<(), luthier_storage::Error> {
+async fn fetch_weights(attempt: &Attempt<'_>, model: &Model, access: &Access) -> Result<(), Halt> {
     let (sender, mut latest) = watch::channel(<(String, u64, u64)>::default());
     let ended = CancellationToken::new();
     let fetch = async {
@@ -70,7 +73,7 @@ async fn fetch_weights(attempt: &Attempt<'_>, model: &Model) -> Result<(), luthi
         let on_download: OnDownload = Arc::new(move |file, received, total| {
             sender.send_replace((file.to_owned(), received, total));
         });
-        model.fetch_weights(&attempt.worker.hub, &on_download).await
+        Ok(model.fetch_weights(access, &on_download).await?)
     };
     // Ends once the sender is dropped and its last value is told, however quick the download was.
     let news = async {
@@ -89,11 +92,13 @@ async fn fetch_weights(attempt: &Attempt<'_>, model: &Model) -> Result<(), luthi
 async fn supervise(
     attempt: &Attempt<'_>,
     mut child: Child,
+    cleared: Cleared<'_>,
     messages: UnboundedSender<Message<bool>>,
 ) -> Result<Result<bool, Failure>, Halt> {
     let config = &attempt.worker.config;
-    let (mut started, mut stopping) = (false, false);
+    let (mut cleared, mut stopping) = (Some(cleared), false);
     let end = loop {
+        let started = cleared.is_none();
         let patience = if started { config.stall_timeout } else { config.preparation_timeout() };
         tokio::select! {
             // If this process was suspended, the timer is due, but so are the messages that refute it.
@@ -103,17 +108,18 @@ async fn supervise(
                     break Ok(false);
                 }
                 stopping = true;
-                child.stop().await;
+                child.order(&Order::Stop).await;
             }
             message = child.next() => match message {
                 Message::Ended(end) => break end,
                 Message::Alive => {}
                 message => {
-                    started |= matches!(message, Message::Report(Report::Started(_)));
+                    // By its start the trainer has all its memory, and chats may have what is left.
+                    cleared.take_if(|_| matches!(message, Message::Report(Report::Started(_))));
                     messages.send(message).ok();
                 }
             },
-            () = sleep(patience) => break Err(Failure::hung(patience)),
+            () = sleep(patience) => break Err(child.hung(patience)),
         }
     };
     child.kill().await?;
@@ -141,6 +147,10 @@ async fn publish(
                     persist(|| lease.started(start.finished_steps, &spec, &text, json!(start))).await?;
                 }
                 Message::Report(Report::Warning(warning)) => persist(|| lease.finding(&warning)).await?,
+                Message::Report(Report::Samples { step, samples }) => {
+                    let text = format!("Sample answers at step {step}");
+                    persist(|| lease.message(&text, json!({"step": step, "samples": samples}))).await?;
+                }
                 Message::Saved(checkpoint) => drop(saved.send(checkpoint)),
                 _ => {}
             }
