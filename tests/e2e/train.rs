@@ -48,6 +48,32 @@ async fn a_run_that_is_stopped_and_then_killed_ends_like_an_unbroken_one() {
     let third = workspace.train("out").await;
     assert!(third.losses[0].0 > resumed.step && unbroken.losses.ends_with(&third.losses));
     assert!(third.adapter == unbroken.adapter);
+
+    // The steps that the kill lost were trained twice, and are recorded once.
+    let csv = String::from_utf8(workspace.read("out/metrics.csv")).unwrap();
+    let mut rows = csv.lines().map(|line| line.split(',').collect::<Vec<_>>());
+    let loss = rows.next().unwrap().iter().position(|&name| name == "train_loss").unwrap();
+    let recorded: Vec<(u64, f64)> = rows.map(|row| (row[0].parse().unwrap(), row[loss].parse().unwrap())).collect();
+    assert_eq!(recorded, unbroken.losses);
+}
+
+#[tokio::test]
+async fn a_run_that_stops_early_says_so_and_gives_its_best_adapter() {
+    let workspace = Workspace::new();
+    // The more the model learns to answer with numbers, the worse it does at this.
+    let messages = json!([{"role": "user", "content": "Say 1 again."}, {"role": "assistant", "content": "Xq;Zw"}]);
+    workspace.write("validation.jsonl", json!({"messages": messages}).to_string());
+    workspace.spec(json!({
+        "validation_file": "validation.jsonl",
+        "hyperparameters": {"n_epochs": 40, "learning_rate": 0.01},
+        "evaluation": {"early_stopping_patience": 2, "sample_prompts": ["Say 3 again."], "sample_max_tokens": 4},
+    }));
+    let told = workspace.luthier("train job.json --output out").succeeds().await.stderr;
+    assert_mentions(&told, &["Answers before training:\n  > Say 3 again.", "validation loss", "Stopped early"]);
+    let best = checkpoint_steps(&workspace).last().unwrap() - 2 * 3;
+    assert_mentions(&told, &[&format!("the adapter of step {best}.")]);
+    let weights = |folder: &str| workspace.read(&format!("out/{folder}/{WEIGHTS}"));
+    assert!(weights("adapter") == weights(&format!("checkpoints/step-{best}")));
 }
 
 #[tokio::test]

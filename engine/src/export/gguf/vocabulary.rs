@@ -58,7 +58,9 @@ impl Vocabulary {
         let first = chat.prompt(&json!([{"role": "user", "content": "Hello"}]), None)?.first().map(|&id| id as usize);
         let starts_special =
             first.and_then(|id| tokens.get(id)).is_some_and(|(_, kind)| matches!(kind, TokenType::Control));
-        let added_bos = id(&config["bos_token"]).filter(|&bos| Some(bos) == first).and_then(text);
+        // llama.cpp has one setting for chats and for bare text.
+        let before_text = chat.text_prompt("")?.first().map(|&id| id as usize);
+        let added_bos = id(&config["bos_token"]).filter(|&bos| [first, before_text] == [Some(bos); 2]).and_then(text);
         let stops: Vec<String> = chat.stop_tokens().iter().filter_map(|&id| text(id as usize)).collect();
 
         let mut fields = if tokenizer["model"]["byte_fallback"] == true {
