@@ -94,10 +94,13 @@ class Peer:
         hidden = self.decoder(**inputs, use_cache=False, **options)[0].flatten(0, 1)
         return self.loss(self.head, hidden[predictors], labels)
 
+    def optimizer(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters, lr=LEARNING_RATE, weight_decay=0.0, fused=True)
+
     def train(self, steps: list[list[Row]], rows_per_pass: int) -> Timing:
         for parameter, start in zip(self.parameters, self.start, strict=True):
             parameter.data.copy_(start)
-        optimizer = torch.optim.AdamW(self.parameters, lr=LEARNING_RATE, weight_decay=0.0, fused=True)
+        optimizer = self.optimizer()
         ends, losses = [], []
         for step in steps:
             targets = sum(label != IGNORED for row in step for label in row["labels"][1:])
