@@ -41,6 +41,8 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let Args { listen, worker, .. } = &args;
+    // Each open stream is a socket, and the usual limit is 1,024 files.
+    rlimit::increase_nofile_limit(u64::MAX)?;
     let listener =
         TcpListener::bind(listen).await.with_context(|| format!("Cannot listen on {listen}; pass --listen"))?;
     worker.data_dir.create()?;

@@ -93,6 +93,7 @@ impl Service {
 #[tokio::main]
 async fn main() -> Result<ExitCode> {
     let args = Args::parse();
+    rlimit::increase_nofile_limit(u64::MAX)?;
     let postgres = PrivatePostgres::start(&args.folder.join("postgres")).await?;
     let db = Db::connect(postgres.url()).await?;
     luthier_server::install_admin_key(&db, Some(KEY), &args.folder).await?;
