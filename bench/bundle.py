@@ -16,7 +16,7 @@ from workloads import shuffled, write_json_lines
 LIMIT_MIB = 50
 STEPS = 26
 RUN = """#!/bin/sh
-cd "$(dirname "$0")" && LUTHIER_BINARY="$PWD/luthier" PYTHONPATH="$PWD/site" exec python3 -u gpu.py workloads "$@"
+cd "$(dirname "$0")" && LUTHIER_BINARY="$PWD/luthier" PYTHONPATH="$PWD/site" exec python3 -u gpu.py workloads fixtures "$@"
 """
 
 
@@ -29,6 +29,8 @@ def main() -> None:
         root = Path(scratch) / "luthier-gpu"
         (root / "workloads").mkdir(parents=True)
         shutil.copy(luthier.BINARY, root / "luthier")
+        fixtures = Path(__file__).resolve().parent.parent / "engine/tests/fixtures"
+        shutil.copytree(fixtures, root / "fixtures", ignore=shutil.ignore_patterns("expected"))
         for script in Path(__file__).parent.glob("*.py"):
             shutil.copy(script, root)
         for name in ("chat", "classify"):

@@ -22,6 +22,7 @@ from pathlib import Path
 import torch
 import transformers
 
+import gpu_recipes
 import luthier
 import models
 import parity
@@ -31,8 +32,10 @@ from timing import PATIENCE_SECONDS, Timing, kill_if_hung
 from workloads import Row, read_json_lines, write_json_lines
 
 DEVICE = "cuda:0"
-STAGES = ["kernels", "parity", "resume", "speed"]
+STAGES = ["kernels", "parity", "recipes", "resume", "speed"]
 LONG_ROW = 2048
+# Each is a process with its own CUDA context.
+CHECKS_AT_ONCE = 16
 
 
 @dataclass
@@ -64,8 +67,8 @@ def with_measured_memory(train: Callable[[], Timing]) -> Timing:
 
 
 class Trial:
-    def __init__(self, scratch: Path, workloads: Path) -> None:
-        self.scratch, self.workloads = scratch, workloads
+    def __init__(self, scratch: Path, workloads: Path, fixtures: Path) -> None:
+        self.scratch, self.workloads, self.fixtures = scratch, workloads, fixtures
         self.started = time.monotonic()
         self.verdicts: list[str] = []
         self.table: list[str] = []
@@ -86,7 +89,7 @@ class Trial:
         print(f"[{time.monotonic() - self.started:3.0f} s] {text}", flush=True)
 
     def attempt_together(self, checks: dict[str, Callable[[], str]]) -> None:
-        with ThreadPoolExecutor(len(checks)) as pool:
+        with ThreadPoolExecutor(CHECKS_AT_ONCE) as pool:
             pool.map(self.attempt, checks.keys(), checks.values())
 
     def model(self, name: str) -> str:
@@ -144,9 +147,14 @@ class Trial:
         for name in [*models.TINY, "qwen3-0.6b"]:
             model, folder = self.model(name), self.folder()
             expected = parity.expect(model, folder, DEVICE)
-            checks |= {f"parity, {name}, {p}": partial(compare, model, folder, expected, p) for p in self.precisions}
+            # Gemma 3 overflows in f16, and is refused there.
+            precisions = [p for p in self.precisions if (name, p) != ("gemma3", "f16")]
+            checks |= {f"parity, {name}, {p}": partial(compare, model, folder, expected, p) for p in precisions}
         torch.cuda.empty_cache()
         self.attempt_together(checks)
+
+    def recipes(self) -> None:
+        self.attempt_together(gpu_recipes.checks(self.fixtures, self.folder(), DEVICE, self.precisions))
 
     def resume(self) -> None:
         """Each run must end in the same bytes as an unbroken one, and as one with more memory."""
@@ -242,6 +250,7 @@ def main() -> None:
     installed = ["compiled", "liger"] if importlib.util.find_spec("liger_kernel") else ["compiled"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", type=Path, help="the folder with chat.jsonl and classify.jsonl as tokens")
+    parser.add_argument("fixtures", type=Path, help="the engine's tiny models")
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--models", nargs="+", choices=models.FULL_SIZE, default=list(models.FULL_SIZE))
     parser.add_argument("--peers", nargs="*", choices=["tuned", "compiled", "liger"], default=installed)
@@ -250,7 +259,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, peers: {', '.join(args.peers) or 'none'}")
 
     with tempfile.TemporaryDirectory() as scratch:
-        trial = Trial(Path(scratch), args.workloads)
+        trial = Trial(Path(scratch), args.workloads, args.fixtures.resolve())
         timed = args.models if "speed" in args.stages else []
         stages = {"peers": partial(trial.compile_peers, timed, args.peers)}
         stages |= {stage: getattr(trial, stage) for stage in args.stages if stage != "speed"}
