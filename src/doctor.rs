@@ -17,7 +17,7 @@ pub struct Args {
     #[arg(long, env = "LUTHIER_DEVICE", default_value = "auto")]
     device: DeviceChoice,
     /// Test the kernels at this precision: auto, f32, bf16, f16 or fp8
-    #[arg(long, env = "LUTHIER_PRECISION", default_value = "auto", value_parser = precision)]
+    #[arg(long, env = "LUTHIER_PRECISION", default_value = "auto", value_parser = crate::spelled::<Precision>)]
     precision: Precision,
     /// Test the kernels at the sizes of real models too
     #[arg(long, env = "LUTHIER_THOROUGH", value_parser = FalseyValueParser::new())]
@@ -27,10 +27,6 @@ pub struct Args {
     compile_for: Option<u32>,
     #[command(flatten)]
     format: Format,
-}
-
-fn precision(text: &str) -> serde_json::Result<Precision> {
-    serde_json::from_value(text.into())
 }
 
 fn compute_capability(text: &str) -> Result<u32, &'static str> {

@@ -1,4 +1,4 @@
-//! The 8-bit dynamic codes of bitsandbytes, which spend their values evenly on each of seven decades' steps.
+//! The 8-bit dynamic codes of bitsandbytes, whose steps get finer with each of seven decades.
 
 use std::sync::LazyLock;
 
@@ -6,8 +6,10 @@ use std::sync::LazyLock;
 #[derive(Debug)]
 pub struct Codebook {
     pub values: [f32; 256],
-    /// Halfway between neighbours.
-    bounds: [f32; 255],
+    /// Halfway from each value to the next.
+    bounds: [f32; 256],
+    /// By a float's upper half, the lowest code that such floats have. They span at most one bound.
+    lowest_codes: Box<[u8; 1 << 16]>,
 }
 
 impl Codebook {
@@ -26,18 +28,24 @@ impl Codebook {
     fn new(middles: impl Iterator<Item = f32>) -> Self {
         let mut values: Vec<f32> = middles.chain([0.0, 1.0]).collect();
         values.sort_by(f32::total_cmp);
-        let bounds = std::array::from_fn(|code| (values[code] + values[code + 1]) / 2.0);
-        Self { values: values.try_into().expect("254 middles, and two more"), bounds }
+        let bounds: [f32; 256] =
+            std::array::from_fn(|code| values.get(code + 1).map_or(f32::INFINITY, |next| (values[code] + next) / 2.0));
+        let lowest_codes = Box::new(std::array::from_fn(|upper| {
+            let [first, last] = [0, 0xffff].map(|lower| f32::from_bits((upper as u32) << 16 | lower));
+            bounds.partition_point(|&bound| bound < first.min(last)) as u8
+        }));
+        Self { values: values.try_into().expect("254 middles, and two more"), bounds, lowest_codes }
     }
 
     /// The code of the nearest value.
     #[inline]
     pub fn nearest(&self, unit: f32) -> u8 {
-        let below = |code: usize, half: usize| code + half * usize::from(self.bounds[code + half - 1] < unit);
-        [128, 64, 32, 16, 8, 4, 2, 1].into_iter().fold(0, below) as u8
+        let lowest = self.lowest_codes[(unit.to_bits() >> 16) as usize];
+        lowest + u8::from(self.bounds[usize::from(lowest)] < unit)
     }
 
     /// Gives the scale: `values[i]` is about `scale * self.values[codes[i]]`.
+    #[inline(always)]
     pub fn encode(&self, values: &[f32], codes: &mut [u8]) -> f32 {
         let scale = largest_magnitude(values);
         let inverse = inverse(scale);
@@ -60,6 +68,7 @@ fn middles(first_steps: i32) -> impl Iterator<Item = f32> {
 }
 
 /// By their bits, which order as magnitudes do and keep a NaN.
+#[inline(always)]
 pub(crate) fn largest_magnitude(values: &[f32]) -> f32 {
     f32::from_bits(values.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0))
 }

@@ -33,6 +33,7 @@ struct Unweighted {
     using Sum = int;
     DEVICE int operator[](int) const { return 1; }
     DEVICE int sum(int first, int end) const { return end - first; }
+    DEVICE float times(float share, float power) const { return share * power; }
 };
 struct Weighted {
     using Sum = float;
@@ -43,6 +44,8 @@ struct Weighted {
         for (int target = first; target < end; ++target) total += weights[target];
         return total;
     }
+    // A negative share must not make the padding minus zero.
+    DEVICE float times(float share, float power) const { return fmaf(share, power, 0.0f); }
 };
 
 template <class Weights>
@@ -83,7 +86,9 @@ DEVICE void score_row(Rows<const float> logits, const u32* starts, const u32* ta
             for (int chunk = 0; chunk < DEPTH; ++chunk) {
                 Float8 gradient;
 #pragma unroll
-                for (int i = 0; i < 8; ++i) gradient[i] = share * exp_below(part.chunks[chunk][i], largest);
+                for (int i = 0; i < 8; ++i) {
+                    gradient[i] = weights.times(share, exp_below(part.chunks[chunk][i], largest));
+                }
                 if (part.column(chunk) < vocabulary) store8(d_logits[blockIdx.x] + part.column(chunk), gradient);
             }
         }

@@ -45,8 +45,10 @@ impl Layer {
     /// Forward and backward on made-up operands, for [`Gpu::rehearse`].
     pub fn rehearse(&self, gpu: &mut Gpu, buffer: BufferId, tokens: usize, scratch: Scratch) -> Result<()> {
         let (act, layer, margin) = (gpu.target.act, LinearId(0), margin(&self.shape, gpu.target.act));
-        let [x, dy] = [self.shape.inputs, self.shape.outputs]
-            .map(|cols| Matrix { stride: cols + margin, ..Matrix::dense(buffer, 0, act, tokens, cols) });
+        let [x, dy] = [self.shape.inputs, self.shape.outputs].map(|cols| Matrix {
+            stride: cols.next_multiple_of(8) + margin,
+            ..Matrix::dense(buffer, 0, act, tokens, cols)
+        });
         let y = if self.shape.is_head { Matrix { dtype: DType::F32, ..dy } } else { dy };
         let gradients = Matrix::dense(buffer, 0, DType::F32, 1, usize::MAX / 8);
         let dropout_keys = Some(Matrix::dense(buffer, 0, DType::U32, tokens, 1));
@@ -75,6 +77,9 @@ impl Layer {
         let mut output = Output { bias: self.bias, ..Output::replace(op.y) };
         let folded = match self.frozen {
             Frozen::Dense(folded) => folded,
+            Frozen::Quantized(ref weights) if op.x.rows == 1 => {
+                return weights.multiply_row(gpu, op.x, self.adapter.as_ref().map(|adapter| adapter.b), output);
+            }
             Frozen::Quantized(ref weights) => {
                 let folded = scratch.room_to_expand(&self.shape);
                 weights.expand(gpu, folded.weights(), self.adapter.as_ref().map(|adapter| [adapter.b, folded.b()]))?;

@@ -1,26 +1,30 @@
-//! Frozen weights in four or eight bits, which are expanded for each product.
+//! Frozen weights in four or eight bits, which are expanded for each product of more than one token.
 
 use bytemuck::cast_slice;
 use luthier_kernels::{
     Blocks, Codebook, DType, Int8Matrix, LinearShape, Matrix, Nf4Matrix, Nf4Scales, Result, Storage,
 };
 
+use super::product::Output;
 use crate::carver::Carver;
 use crate::gpu::{Gpu, Work};
 use crate::ops::chunks;
 use crate::program::Target;
-use crate::{Entry, Program};
+use crate::{Argument, Entry, Program};
 
 /// The two codes' values, with which a layer's words start.
 const TABLE_WORDS: usize = 16 + 256;
-const EXPAND: Entry = Entry::new("nf4_expand", 256, TABLE_WORDS);
-const EXPAND_PLAIN: Entry = Entry { name: "plain_expand", ..EXPAND };
+const EXPAND_NF4: Entry = Entry::new("nf4_expand", 256, TABLE_WORDS);
+const EXPAND: Entry = Entry { name: "expand", ..EXPAND_NF4 };
+const ROW: Entry = Entry { name: "quantized_row", ..EXPAND_NF4 };
+/// As the kernels number them.
+const FORMATS: [Storage; 3] = [Storage::Nf4, Storage::Nf4Plain, Storage::Int8];
 /// `DEPTH` in the kernel.
 const CHUNKS_PER_THREAD: usize = 4;
 const MAX_MODULES: usize = 3;
 
 pub fn program(target: Target) -> Program {
-    target.program("quantized.cu", &[], &[EXPAND, EXPAND_PLAIN])
+    target.program("quantized.cu", &[], &[EXPAND_NF4, EXPAND, ROW])
 }
 
 /// In the layout that the kernel describes.
@@ -85,27 +89,57 @@ impl Quantized {
         Ok(())
     }
 
+    /// The kernels' `packed`, `starts` and `bounds`, and the most rows of a module.
+    fn layout(&self, gpu: &Gpu) -> ([Argument; 3], usize) {
+        let rows = self.modules.iter().map(|&(_, rows)| rows);
+        let bounds = (0..=self.modules.len()).map(|count| rows.clone().take(count).sum()).collect();
+        let starts = self.modules.iter().map(|&(start, _)| start).collect();
+        ([gpu.pointer(self.words), starts, bounds], rows.fold(0, usize::max))
+    }
+
+    fn format(&self) -> Argument {
+        FORMATS.iter().position(|&format| format == self.storage).expect("it is quantized").into()
+    }
+
     /// Writes W to `to`. The same launch copies `factor`'s first matrix to its second.
     pub fn expand(&self, gpu: &mut Gpu, to: Matrix, factor: Option<[Matrix; 2]>) -> Result<()> {
-        let row_chunks = chunks(to.cols, 8);
-        let rows = self.modules.iter().map(|&(_, rows)| rows);
-        let bounds = (0..=self.modules.len()).map(|count| rows.clone().take(count).sum());
+        let (([packed, starts, bounds], most_rows), row_chunks) = (self.layout(gpu), chunks(to.cols, 8));
         let [factor_rows, factor_row_chunks] = factor.map_or([0, 0], |[from, _]| [from.rows, chunks(from.cols, 8)]);
         let arguments = [
-            gpu.pointer(self.words),
-            self.modules.iter().map(|&(start, _)| start).collect(),
-            bounds.collect(),
+            packed,
+            starts,
+            bounds,
             gpu.rows(to),
             row_chunks.into(),
             gpu.rows(factor.map(|[from, _]| from)),
             gpu.rows(factor.map(|[_, to]| to)),
             (factor_rows * factor_row_chunks).into(),
             factor_row_chunks.into(),
-            (self.storage == Storage::Int8).into(),
+            self.format(),
         ];
-        let (entry, unused) = if self.storage == Storage::Nf4 { (EXPAND, 1) } else { (EXPAND_PLAIN, 0) };
-        let blocks = (rows.fold(0, usize::max) * row_chunks).div_ceil(EXPAND.threads * CHUNKS_PER_THREAD);
+        let (entry, unused) = if self.storage == Storage::Nf4 { (EXPAND_NF4, 1) } else { (EXPAND, 0) };
+        let blocks = (most_rows * row_chunks).div_ceil(entry.threads * CHUNKS_PER_THREAD);
         let work = Work::bytes(self.words.bytes() + to.bytes());
         gpu.run(entry, [blocks, self.modules.len(), 1], &arguments[..arguments.len() - unused], work)
+    }
+
+    /// The whole of forward for one token, whose margin holds its projection. Expanding would take several times the
+    /// memory traffic.
+    pub fn multiply_row(&self, gpu: &mut Gpu, x: Matrix, b: Option<Matrix>, output: Output) -> Result<()> {
+        let (([packed, starts, bounds], most_rows), ranks) = (self.layout(gpu), b.map_or(0, |b| b.cols));
+        let arguments = [
+            packed,
+            starts,
+            bounds,
+            chunks(x.cols, 8).into(),
+            self.format(),
+            gpu.pointer(x.with_margin(ranks)),
+            gpu.rows(b),
+            ranks.into(),
+            gpu.pointer(output.bias),
+            gpu.pointer(output.to),
+        ];
+        let work = Work { flops: 2 * (x.cols + ranks) * output.to.cols, bytes: self.words.bytes() };
+        gpu.run(ROW, [most_rows.div_ceil(ROW.threads / 32), self.modules.len(), 1], &arguments, work)
     }
 }

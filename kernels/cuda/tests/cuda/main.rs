@@ -3,3 +3,4 @@
 mod compiled;
 mod emulated;
 mod planted;
+mod sizes;

@@ -5,10 +5,10 @@ use std::f32::consts::LOG2_E;
 use luthier_kernels::{AttentionShape, CachedAttention};
 
 use super::MAX_HEAD_SIZE;
-use crate::grid::blocks;
+use crate::grid::{Grid, blocks};
 use crate::ops::{Context, total_bytes};
-use crate::simd::math::{dot, exp2, scale_into};
-use crate::simd::{Element, Simd, vectors};
+use crate::simd::math::{exp2, scale_into};
+use crate::simd::{Element, MAX_LANES, Simd, vectors};
 
 const BLOCK_KEYS: usize = 64;
 
@@ -41,11 +41,16 @@ pub fn cached<V: Simd, E: Element>(cx: &Context, op: CachedAttention) {
                 // `total` and `sums` are relative to the largest score so far.
                 let (mut largest, mut total) = (f32::MIN, V::zero());
                 for rows in blocks(BLOCK_KEYS, keys.rows()) {
-                    let (mut weights, before) = ([f32::NEG_INFINITY; BLOCK_KEYS], largest);
+                    let (mut weights, before) = (products::<V, E>(query, keys.slice_rows(rows.clone())), largest);
+                    weights[rows.len()..].fill(f32::NEG_INFINITY);
                     for (score, key) in weights.iter_mut().zip(rows.clone()) {
-                        *score = dot::<V, f32, E>(query, keys.row(key)) - slope * (keys.rows() - 1 - key) as f32;
-                        largest = largest.max(*score);
+                        *score -= slope * (keys.rows() - 1 - key) as i32 as f32;
                     }
+                    let mut lanes = V::splat(largest);
+                    for at in vectors::<V>(BLOCK_KEYS) {
+                        lanes = V::load(&weights[at..]).max(lanes);
+                    }
+                    largest = lanes.reduce(f32::max);
                     let shrink = exp2::<V, f32>(V::splat((before - largest) * LOG2_E));
                     total = total * shrink;
                     for at in vectors::<V>(BLOCK_KEYS) {
@@ -53,13 +58,7 @@ pub fn cached<V: Simd, E: Element>(cx: &Context, op: CachedAttention) {
                         weight.store(&mut weights[at..]);
                         total = total + weight;
                     }
-                    for at in vectors::<V>(head_size) {
-                        let mut sum = V::load(&sums[at..]) * shrink;
-                        for (&weight, key) in weights.iter().zip(rows.clone()) {
-                            sum = V::splat(weight).mul_add(V::load(&values.row(key)[at..]), sum);
-                        }
-                        sum.store(&mut sums[at..]);
-                    }
+                    add_weighted::<V, E>(&weights, values.slice_rows(rows), shrink, sums);
                 }
                 // SAFETY: each head of each token comes once.
                 let mut out = unsafe { out.claim(token..token + 1, columns(head)) };
@@ -67,4 +66,44 @@ pub fn cached<V: Simd, E: Element>(cx: &Context, op: CachedAttention) {
             },
         )
     });
+}
+
+/// Of the query with each key. One transposition sums the lanes for a vector of keys.
+#[inline(always)]
+fn products<V: Simd, E: Element>(query: &[f32], keys: Grid<E>) -> [f32; BLOCK_KEYS] {
+    let mut products = [0.0; BLOCK_KEYS];
+    for first in vectors::<V>(keys.rows()) {
+        let mut sums = [V::zero(); MAX_LANES];
+        for at in vectors::<V>(query.len()) {
+            let query = V::load(&query[at..]);
+            for (lane, sum) in sums[..V::LANES].iter_mut().enumerate() {
+                *sum = query.mul_add(V::load(&keys.row((first + lane).min(keys.rows() - 1))[at..]), *sum);
+            }
+        }
+        V::transpose(&mut sums);
+        let mut total = V::zero();
+        for &sum in &sums[..V::LANES] {
+            total = total + sum;
+        }
+        total.store(&mut products[first..]);
+    }
+    products
+}
+
+/// `sums = sums * shrink + weights . values`, a few vectors at a time so that their additions overlap.
+#[inline(always)]
+fn add_weighted<V: Simd, E: Element>(weights: &[f32], values: Grid<E>, shrink: V, sums: &mut [f32]) {
+    const VECTORS: usize = 4;
+    for cols in blocks(VECTORS * V::LANES, sums.len()) {
+        let starts: [usize; VECTORS] = std::array::from_fn(|index| (cols.start + index * V::LANES).min(cols.end));
+        let mut added = [V::zero(); VECTORS];
+        for (key, &weight) in weights[..values.rows()].iter().enumerate() {
+            for (sum, at) in added.iter_mut().zip(starts) {
+                *sum = V::splat(weight).mul_add(V::load(&values.row(key)[at..]), *sum);
+            }
+        }
+        for (sum, at) in added.into_iter().zip(starts) {
+            V::load(&sums[at..]).mul_add(shrink, sum).store(&mut sums[at..]);
+        }
+    }
 }

@@ -4,7 +4,7 @@ use luthier_kernels::Int8Matrix;
 
 use crate::grid::{Grid, GridMut};
 use crate::pack::{STRIP, store_pair};
-use crate::simd::{Element, Simd, Word, vectors};
+use crate::simd::{Element, Simd, Word, prefetch_ahead, vectors};
 
 const CODES_PER_WORD: usize = 4;
 const CODE_WORDS: usize = STRIP / CODES_PER_WORD;
@@ -27,6 +27,7 @@ pub fn expand<V: Simd, E: Element>(from: Grid<Word>, mut to: GridMut<Word>) {
         let rows = CODES_PER_WORD / E::PER_WORD;
         let mut to = to.window(word * rows..(word + 1) * rows, 0..STRIP);
         for at in vectors::<V>(STRIP) {
+            prefetch_ahead(&from.row(word)[at..]);
             let (codes, scale) = (V::load_bits(&from.row(word)[at..]), V::load_bits(&from.row(CODE_WORDS)[at..]));
             for pair in 0..CODES_PER_WORD / 2 {
                 let first = codes.signed_byte(16 * pair as u32) * scale;

@@ -6,7 +6,7 @@ use luthier_kernels::Nf4Matrix;
 
 use crate::grid::{Grid, GridMut};
 use crate::pack::{STRIP, store_pair};
-use crate::simd::{Element, Simd, Word, vectors};
+use crate::simd::{Element, Simd, Word, prefetch_ahead, vectors};
 
 const CODES_PER_WORD: usize = 8;
 const CODE_WORDS: usize = STRIP / CODES_PER_WORD;
@@ -39,6 +39,7 @@ pub fn expand<V: Simd, E: Element>(from: Grid<Word>, mut to: GridMut<Word>) {
         let rows = CODES_PER_WORD / E::PER_WORD;
         let mut to = to.window(word * rows..(word + 1) * rows, 0..STRIP);
         for at in vectors::<V>(STRIP) {
+            prefetch_ahead(&codes[at..]);
             let (codes, scale) = (V::load_bits(&codes[at..]), V::load_bits(&scales[at..]));
             for byte in 0..CODES_PER_WORD / 2 {
                 let first = codes.look_up(8 * byte as u32 + 4, &Nf4Matrix::VALUES) * scale;

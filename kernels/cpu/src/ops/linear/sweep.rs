@@ -97,7 +97,8 @@ impl<'a, E: Element, O: Element> Stage<'_, 'a, E, O> {
                     count += 1;
                 }
                 let mut ahead = Lookahead::default();
-                if strip + 1 < strips {
+                // Few rows leave no time to fetch in: the weights then come as one plain stream.
+                if strip + 1 < strips && tokens >= TILE_ROWS {
                     let next = weights.source(direction, strip + 1, depth());
                     ahead = Lookahead::share::<V, _>(next, rows.clone(), tokens, words);
                 }
