@@ -21,7 +21,7 @@ pub struct Args {
     #[command(flatten)]
     source: Source,
     /// PEFT's adapter; a model for transformers and vLLM, in f32 or bf16; or GGUF with an Ollama Modelfile
-    #[arg(long = "format", short, env = "LUTHIER_FORMAT", value_name = "FORMAT", default_value = "merged", value_parser = formats())]
+    #[arg(long = "format", short = 'f', env = "LUTHIER_FORMAT", value_name = "FORMAT", default_value = "merged", value_parser = formats())]
     kind: ExportFormat,
     /// The folder to write, which must be new or empty
     #[arg(long, short, env = "LUTHIER_OUTPUT", value_name = "DIR")]

@@ -31,8 +31,8 @@ impl Steps {
             bar.suspend(|| eprintln!("{text}"));
             self.last_line = Some(Instant::now());
         }
-        bar.set_position(metrics.step);
         bar.set_message(text);
+        bar.set_position(metrics.step);
     }
 
     /// Prints a line above the bar.

@@ -97,6 +97,11 @@ def vocabularies_give_the_same_tokens():
     for name, legacy in [("sentencepiece-legacy", True), ("sentencepiece", False)]:
         adapter = with_tokenizer(name, pieces, legacy=legacy, add_bos_token=True, **llama)
         assert_same_tokens(adapter, f"<s>User:\n{TEXT}</s>{TEXT}")
+    added = {400: {"content": "<|endoftext|>"}, 401: {"content": "<|end|>", "rstrip": True}}
+    flags = {"lstrip": False, "normalized": False, "rstrip": False, "single_word": False, "special": True}
+    added = {index: flags | token for index, token in added.items()}
+    phi_3 = with_tokenizer("phi-3", pieces, legacy=False, add_bos_token=True, added_tokens_decoder=added, **llama)
+    assert_same_tokens(phi_3, f"<s>{TEXT}<|end|>\n{TEXT}")
 
     def split(pattern):
         return [pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]

@@ -63,7 +63,7 @@ impl Vocabulary {
         let added_bos = id(&config["bos_token"]).filter(|&bos| [first, before_text] == [Some(bos); 2]).and_then(text);
         let stops: Vec<String> = chat.stop_tokens().iter().filter_map(|&id| text(id as usize)).collect();
 
-        let mut fields = if tokenizer["model"]["byte_fallback"] == true {
+        let mut fields = if is_sentencepiece(&tokenizer) {
             sentencepiece(&tokenizer, &tokens, starts_special)
         } else {
             byte_level(&tokenizer)?
@@ -84,14 +84,29 @@ impl Vocabulary {
             ("tokens", Value::List(tokens.iter().map(|(text, _)| Value::Text(text.clone())).collect())),
         ]);
         let fields = fields.into_iter().map(|(key, value)| (format!("tokenizer.ggml.{key}"), value));
-        Ok(Self { metadata: fields.chain(templates(&config["chat_template"])).collect(), added_bos, stops })
+        let metadata = fields.chain(templates(&config["chat_template"])).chain(name(&tokenizer));
+        Ok(Self { metadata: metadata.collect(), added_bos, stops })
     }
+}
+
+fn is_sentencepiece(tokenizer: &Json) -> bool {
+    let splitting = steps(tokenizer, "pre_tokenizer", "pretokenizers");
+    tokenizer["model"]["byte_fallback"] == true && splitting.iter().all(|step| step["type"] != "ByteLevel")
+}
+
+/// Phi-3's special tokens swallow the white space after them. llama.cpp does the same for a model of that name.
+fn name(tokenizer: &Json) -> Option<(String, Value)> {
+    let added = || tokenizer["added_tokens"].as_array().into_iter().flatten();
+    let has_ends =
+        ["<unk>", "<s>", "</s>", "<|endoftext|>"].iter().all(|end| added().any(|token| token["content"] == *end));
+    (has_ends && added().any(|token| token["rstrip"] == true))
+        .then(|| ("general.name".into(), Value::Text("phi-3".into())))
 }
 
 /// A token past the embedding is left out: the model can neither read nor write it.
 fn tokens(tokenizer: &Json, rows: usize) -> Vec<(String, TokenType)> {
     let mut tokens: Vec<_> = (0..rows).map(|id| (format!("[PAD{id}]"), TokenType::Unused)).collect();
-    let model = &tokenizer["model"];
+    let (model, is_sentencepiece) = (&tokenizer["model"], is_sentencepiece(tokenizer));
     let pieces =
         model["vocab"].as_object().into_iter().flatten().map(|(text, id)| (id, text.as_str(), TokenType::Normal));
     let added = tokenizer["added_tokens"].as_array().into_iter().flatten().filter_map(|token| {
@@ -99,12 +114,12 @@ fn tokens(tokenizer: &Json, rows: usize) -> Vec<(String, TokenType)> {
         Some((&token["id"], token["content"].as_str()?, kind))
     });
     for (id, text, kind) in pieces.chain(added) {
-        let is_byte =
-            model["byte_fallback"] == true && text.len() == 6 && text.starts_with("<0x") && text.ends_with('>');
-        let kind = match () {
-            () if is_byte => TokenType::Byte,
-            () if model["unk_token"] == text && model["byte_fallback"] == true => TokenType::Unknown,
-            () => kind,
+        let kind = if is_sentencepiece && text.len() == 6 && text.starts_with("<0x") && text.ends_with('>') {
+            TokenType::Byte
+        } else if is_sentencepiece && model["unk_token"] == text {
+            TokenType::Unknown
+        } else {
+            kind
         };
         if let Some(token) = id.as_u64().and_then(|id| tokens.get_mut(id as usize)) {
             *token = (text.into(), kind);

@@ -11,7 +11,7 @@ use crate::tensors::fault;
 /// JSON, in a tensor of bytes.
 #[derive(Deserialize)]
 struct QuantState {
-    shape: [u32; 2],
+    shape: [usize; 2],
     blocksize: usize,
     nested_blocksize: Option<usize>,
     nested_offset: Option<f32>,
@@ -33,12 +33,17 @@ fn state(files: &ModelFiles, name: &str) -> io::Result<Option<QuantState>> {
 
 /// None for a tensor that is not in 4 bits.
 pub fn shape(files: &ModelFiles, name: &str) -> io::Result<Option<[usize; 2]>> {
-    Ok(state(files, name)?.map(|state| state.shape.map(|length| length as usize)))
+    let Some(QuantState { shape: [rows, cols], .. }) = state(files, name)? else { return Ok(None) };
+    let code_bytes = (*files.holder(name)?.bytes(name)?).as_ref().len();
+    if rows.checked_mul(cols) != Some(2 * code_bytes) {
+        return Err(fault(name, "does not have the codes of its shape"));
+    }
+    Ok(Some([rows, cols]))
 }
 
 pub fn read(files: &ModelFiles, name: &str, [rows, cols]: [usize; 2]) -> io::Result<Option<Nf4Matrix>> {
     let Some(state) = state(files, name)? else { return Ok(None) };
-    if state.shape.map(|length| length as usize) != [rows, cols] {
+    if state.shape != [rows, cols] {
         return Err(fault(name, format!("has the shape {:?}, not {:?}", state.shape, [rows, cols])));
     }
     let blocks = [state.blocksize, state.nested_blocksize.unwrap_or(Nf4Matrix::GROUP)];
