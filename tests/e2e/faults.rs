@@ -5,8 +5,8 @@ mod cluster;
 mod wire;
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::Write;
+use std::process::Stdio;
 use std::time::Duration;
 use std::{env, fs};
 
@@ -14,6 +14,9 @@ use luthier_db::PrivatePostgres;
 use luthier_spec::Status;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use rand::rngs::StdRng;
+use rand::seq::{IndexedRandom, SliceRandom};
+use rand::{RngExt, SeedableRng};
 use serde_json::json;
 use tokio::time::sleep;
 
@@ -49,22 +52,9 @@ const FAULTS: [Fault; 9] = [
     CancelRace,
 ];
 
-/// Each roll is a hash of the seed and of how many came before it.
-struct Dice {
-    seed: usize,
-    rolls: usize,
-}
-
-impl Dice {
-    fn below(&mut self, bound: usize) -> usize {
-        self.rolls += 1;
-        BuildHasherDefault::<DefaultHasher>::new().hash_one((self.seed, self.rolls)) as usize % bound
-    }
-}
-
 struct Storm {
     cluster: Cluster,
-    dice: Dice,
+    random: StdRng,
     /// Jobs and the steps of their corrupted checkpoints.
     corrupted: Vec<(String, u64)>,
     /// A job for each cancel that came first.
@@ -76,15 +66,16 @@ async fn under_faults_no_job_is_lost_or_finished_twice_and_every_adapter_is_an_u
     let setting = |name, usual| env::var(name).map_or(usual, |value| value.parse().unwrap());
     let (count, seed) = (setting("LUTHIER_TEST_FAULTS", FAULTS.len()), setting("LUTHIER_TEST_SEED", 1));
     let Some(cluster) = Cluster::start().await else { return };
-    let mut dice = Dice { seed, rolls: 0 };
+    let mut random = StdRng::seed_from_u64(seed as u64);
     let mut faults: Vec<Fault> = FAULTS.into_iter().cycle().take(count).collect();
-    faults.sort_by_cached_key(|_| dice.below(usize::MAX));
+    faults.shuffle(&mut random);
 
-    let mut storm = Storm { cluster, dice, corrupted: Vec::new(), cancelled: Vec::new() };
+    let mut storm = Storm { cluster, random, corrupted: Vec::new(), cancelled: Vec::new() };
     let mut counts = BTreeMap::<String, usize>::new();
     for fault in faults {
         // A fault that misses, because its job has just ended, does not count.
         while !storm.strike(fault).await {}
+        eprintln!("{fault:?}");
         *counts.entry(format!("{fault:?}")).or_default() += 1;
     }
     let attempts = storm.verify().await;
@@ -95,13 +86,13 @@ async fn under_faults_no_job_is_lost_or_finished_twice_and_every_adapter_is_an_u
 }
 
 impl Storm {
-    async fn pause(&mut self, longest_ms: usize) {
-        sleep(Duration::from_millis(self.dice.below(longest_ms) as u64)).await;
+    async fn pause(&mut self, longest_ms: u64) {
+        sleep(Duration::from_millis(self.random.random_range(0..=longest_ms))).await;
     }
 
     async fn strike(&mut self, fault: Fault) -> bool {
         self.pause(200).await;
-        let (job, worker) = self.cluster.training(self.dice.below(2)).await;
+        let (job, worker) = self.cluster.training(self.random.random_range(0..2)).await;
         match fault {
             KillWorker => {
                 self.cluster.kill_worker(worker).await;
@@ -139,7 +130,7 @@ impl Storm {
         let cluster = &mut self.cluster;
         let files = cluster.service.get("/v1/files").await;
         cluster.wire.change(|state| (state.trap, state.trapped) = (Some("/uploads/"), None));
-        let submit = cluster.workspace.luthier("submit job.json").start();
+        let submit = cluster.workspace.luthier("submit job.json").stderr(Stdio::null()).start();
         cluster.wire.until(|state| state.trapped.clone()).await;
         // Frozen first, so that the server dies with the request open, and the client does not report it.
         submit.signal(Signal::SIGSTOP);
@@ -165,7 +156,7 @@ impl Storm {
     /// In good order or as in a crash, and for less than a lease or for more.
     async fn restart_postgres(&mut self) {
         let folder = self.cluster.workspace.path("postgres");
-        if self.dice.below(2) == 0 {
+        if self.random.random() {
             let lock = fs::read_to_string(folder.join("cluster/data/postmaster.pid")).unwrap();
             let postgres = Pid::from_raw(lock.lines().next().unwrap().parse().unwrap());
             kill(postgres, Signal::SIGQUIT).unwrap();
@@ -196,14 +187,14 @@ impl Storm {
         }
         let step = service.client.checkpoints(&id).await.unwrap().first().map(|newest| newest.step_number);
         if let Some(step) = step {
-            let name = [WEIGHTS, "optimizer.safetensors", "state.json"][self.dice.below(3)];
+            let name = [WEIGHTS, "optimizer.safetensors", "state.json"].choose(&mut self.random).unwrap();
             let ending = format!("/step-{step}/{name}");
             let uploads = wire.state().uploads.clone();
             let copies = uploads.iter().filter(|path| path.contains(&id) && path.ends_with(&ending));
             for url in copies.map(|path| format!("{}{path}", s3.buckets)) {
                 let Ok(found) = reqwest::get(&url).await.unwrap().error_for_status() else { continue };
                 let mut bytes = found.bytes().await.unwrap().to_vec();
-                let place = self.dice.below(bytes.len());
+                let place = self.random.random_range(0..bytes.len());
                 bytes[place] ^= 1;
                 reqwest::Client::new().put(url).body(bytes).send().await.unwrap().error_for_status().unwrap();
             }
@@ -254,6 +245,7 @@ impl Storm {
         for (id, step) in &self.corrupted {
             assert_mentions(&service.messages(id).await, &[&format!("step {step} cannot be used")]);
         }
+        assert!(!workspace.path("data/storage").exists() && !workspace.path("data/postgres").exists());
         let (_, listed) = service.get("/v1/fine_tuning/jobs?limit=10000").await;
         let listed = listed["data"].as_array().unwrap().iter().rev().map(|job| job["id"].as_str().unwrap());
         assert_eq!(listed.collect::<Vec<_>>(), *jobs);

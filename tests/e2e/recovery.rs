@@ -3,7 +3,6 @@
 use std::fs;
 use std::path::PathBuf;
 
-use luthier_db::PrivatePostgres;
 use luthier_spec::Status;
 use nix::sys::signal::{Signal, kill};
 use serde_json::json;
@@ -12,7 +11,7 @@ use crate::support::hub::{Fault, StandIn};
 use crate::support::process::{Run, has_ended};
 use crate::support::service::Service;
 use crate::support::workspace::{LONG_JOB_STEPS, Workspace, rows, unbroken_long_job};
-use crate::support::{assert_mentions, damage, eventually, s3};
+use crate::support::{assert_mentions, damage, eventually};
 
 /// More than a checkpoint's worth.
 const STEPS: u64 = 70;
@@ -57,11 +56,8 @@ async fn pause_loses_no_step_and_a_damaged_checkpoint_falls_back() {
 }
 
 #[tokio::test]
-async fn on_s3_a_job_outlives_stopped_killed_and_frozen_workers_and_a_restart_of_postgres() {
-    let mut workspace = Workspace::long();
-    let Some(_s3) = s3::serve(&mut workspace).await else { return };
-    let postgres = PrivatePostgres::start(&workspace.path("postgres")).await.unwrap();
-    workspace.set("DATABASE_URL", postgres.url());
+async fn a_stopped_worker_hands_its_job_back_and_a_killed_one_takes_its_trainer_along() {
+    let workspace = Workspace::long();
     let service = Service::start(&workspace, &mut workspace.luthier("serve --no-worker")).await;
     let worker = || workspace.luthier("worker --lease-seconds 3").start();
     let id = service.submit(&workspace).await;
@@ -81,21 +77,8 @@ async fn on_s3_a_job_outlives_stopped_killed_and_frozen_workers_and_a_restart_of
     eventually("the trainer dies with its worker", async || has_ended(trainer).then_some(())).await;
     service.until(&id, Status::Queued).await;
 
-    let frozen = worker();
-    service.progress(&id, STEPS).await;
-    frozen.signal(Signal::SIGSTOP);
-    service.until(&id, Status::Queued).await;
     let _successor = worker();
-    service.until(&id, Status::Running).await;
-    frozen.signal(Signal::SIGCONT);
-
-    service.progress(&id, STEPS).await;
-    drop(postgres);
-    let _restarted = PrivatePostgres::start(&workspace.path("postgres")).await.unwrap();
-
     service.result(&id).await.assert_same(unbroken_long_job().await);
-    assert_eq!(service.messages(&id).await.matches("succeeded").count(), 1);
-    assert!(!workspace.path("data/storage").exists() && !workspace.path("data/postgres").exists());
 }
 
 #[tokio::test]

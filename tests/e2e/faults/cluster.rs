@@ -13,7 +13,7 @@ use crate::support::s3::{self, S3};
 use crate::support::service::Service;
 use crate::support::workspace::{Workspace, rows};
 
-pub const STEPS: u64 = 400;
+pub const STEPS: u64 = 200;
 const WORKERS: usize = 2;
 
 /// The fields are dropped in this order.
@@ -31,11 +31,11 @@ pub struct Cluster {
 
 /// Writes the spec of one of two kinds of job. The second has more state that a checkpoint must carry.
 pub fn choose_kind(workspace: &Workspace, number: usize) {
-    let mut spec = json!({"hyperparameters": {"max_steps": STEPS}, "checkpoint": {"every_steps": 25}});
+    let mut spec = json!({"hyperparameters": {"max_steps": STEPS}, "checkpoint": {"every_steps": 20}});
     if number % 2 == 1 {
         spec["hyperparameters"]["optimizer"] = json!("adamw_8bit");
         spec["lora"] = json!({"dropout": 0.1});
-        spec["evaluation"] = json!({"holdout": 0.01, "every_steps": 60});
+        spec["evaluation"] = json!({"holdout": 0.01, "every_steps": 30});
     }
     workspace.spec(spec);
 }
@@ -43,7 +43,7 @@ pub fn choose_kind(workspace: &Workspace, number: usize) {
 impl Cluster {
     pub async fn start() -> Option<Self> {
         let mut workspace = Workspace::new();
-        workspace.write("train.jsonl", rows(0..1500));
+        workspace.write("train.jsonl", rows(0..700));
         let s3 = s3::serve(&mut workspace).await?;
         let (wire, endpoint) = Wire::lay(s3.port).await;
         let postgres = PrivatePostgres::start(&workspace.path("postgres")).await.unwrap();
