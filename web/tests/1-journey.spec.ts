@@ -36,7 +36,7 @@ test("from a CSV with odd columns to a chat with the tuned model", async ({ page
     await page
       .getByLabel("Training file")
       .setInputFiles({ name: "desk.csv", mimeType: "text/csv", buffer: Buffer.from(CSV) });
-    await expect(page.getByText("1 thing to fix first")).toBeVisible();
+    await expect(page.getByText("What do the columns mean?")).toBeVisible();
     await expect(button(page, "Start training")).toBeDisabled();
     await audit(page, "new-unmapped");
 

@@ -1,7 +1,7 @@
 /** A job's metrics and messages: loaded in bulk, then kept up to date from its event stream. */
 
 import { useEffect, useRef, useState } from "react";
-import type { Values } from "../charts/series";
+import { METRICS, type Values } from "../charts/series";
 import { useVisible } from "../lib/hooks";
 import { get } from "../lib/spec";
 import { api, ApiError, body, events } from "./client";
@@ -21,22 +21,24 @@ export interface History {
   lastEventId: string;
 }
 
-/** Steps can come far faster than charts are worth drawing. */
-const DRAW_MS = 250;
+const CHARTED = Object.keys(METRICS);
 
-export async function loadCurves(id: string, fields?: string[], signal?: AbortSignal) {
-  const params = { path: { id }, query: { fields: fields?.join(",") } };
-  const reply = await body(api.GET("/v1/fine_tuning/jobs/{id}/metrics", { params, signal }));
+/** Steps can come far faster than charts are worth drawing, and a long run costs more to draw. */
+const drawInterval = ({ curves }: History) => Math.max(250, curves.steps.length / 50);
+
+export async function loadCurves(id: string, fields: string[]) {
+  const params = { path: { id }, query: { fields: fields.join(",") } };
+  const reply = await body(api.GET("/v1/fine_tuning/jobs/{id}/metrics", { params }));
   const { step, last_event_id, ...rest } = reply as MetricColumns;
   const columns = Object.fromEntries(Object.entries(rest).filter(([, column]) => Array.isArray(column)));
   return { curves: { steps: step, columns } as Curves, lastEventId: last_event_id };
 }
 
-async function load(id: string, signal: AbortSignal): Promise<History> {
-  const loaded = await loadCurves(id, undefined, signal);
+async function load(id: string): Promise<History> {
+  const loaded = await loadCurves(id, CHARTED);
   // After the metrics, so that no message falls between this list and the stream.
   const params = { path: { id }, query: { ...EVERYTHING, type: "message" as const } };
-  const page = await body(api.GET("/v1/fine_tuning/jobs/{id}/events", { params, signal }));
+  const page = await body(api.GET("/v1/fine_tuning/jobs/{id}/events", { params }));
   return { ...loaded, messages: page.data.toReversed() };
 }
 
@@ -61,8 +63,9 @@ function extend(history: History, arrivals: JobEvent[]): History {
       keepUpTo(numberIn(event, "finished_steps") ?? Infinity);
       continue;
     }
-    for (const name of Object.keys(event.data as object)) {
-      if (!columns.has(name)) columns.set(name, Array<null>(steps.length).fill(null));
+    for (const name of CHARTED) {
+      if (!columns.has(name) && numberIn(event, name) !== undefined)
+        columns.set(name, Array<null>(steps.length).fill(null));
     }
     steps.push(numberIn(event, "step") ?? 0);
     for (const [name, values] of columns) values.push(numberIn(event, name) ?? null);
@@ -80,7 +83,7 @@ async function follow(id: string, history: History, report: (history: History) =
     history = extend(history, arrivals.splice(0));
     report(history);
   };
-  const timer = setInterval(flush, DRAW_MS);
+  const timer = setInterval(flush, drawInterval(history));
   try {
     const params = { path: { id }, header: { "Last-Event-ID": history.lastEventId } };
     const stream = api.GET("/v1/fine_tuning/jobs/{id}/events/stream", { params, signal, parseAs: "stream" });
@@ -101,7 +104,8 @@ export function useHistory(id: string, ended: boolean) {
     error: null,
   });
   const [attempt, setAttempt] = useState(0);
-  const latest = useRef<History>(undefined);
+  // A promise, so that connecting again does not repeat a load that is underway.
+  const latest = useRef<Promise<History>>(undefined);
   const visible = useVisible();
 
   useEffect(() => {
@@ -109,11 +113,15 @@ export function useHistory(id: string, ended: boolean) {
     const controller = new AbortController();
     const { signal } = controller;
     const report = (data: History) => {
-      latest.current = data;
+      latest.current = Promise.resolve(data);
       setState({ data, error: null });
     };
     const connect = async () => {
-      const history = latest.current ?? (await load(id, signal));
+      latest.current ??= load(id).catch((error: unknown) => {
+        latest.current = undefined;
+        throw error;
+      });
+      const history = await latest.current;
       if (signal.aborted) return;
       report(history);
       await follow(id, history, report, signal);
@@ -123,7 +131,7 @@ export function useHistory(id: string, ended: boolean) {
       () => ended || again(),
       (error: Error) => {
         if (signal.aborted) return;
-        setState({ data: latest.current, error });
+        setState(({ data }) => ({ data, error }));
         if (!(error instanceof ApiError) || error.isOutage) again();
       },
     );

@@ -73,7 +73,7 @@ export function Chart({ label, lines, view, unit = "Step", marks, tall = false }
   const format = lines[0]?.metric.format ?? decimal;
   const current: Live = {
     range: [from, to > from ? to : from + 1],
-    marks,
+    marks: tall ? marks : marks && { ...marks, checkpoints: [] },
     format,
     onZoom: view.setZoomed,
     onCursor: setCursor,

@@ -47,7 +47,7 @@ function drawMarks(plot: uPlot, { checkpoints, resumes }: Marks, colour: string)
   const [lines, notches] = [new Path2D(), new Path2D()];
   for (const x of places(resumes)) lines.addPath(new Path2D(`M${x} ${bbox.top}V${bottom}`));
   for (const x of places(checkpoints)) {
-    notches.addPath(new Path2D(`M${x} ${bottom - 2 * unit}l${4 * unit} ${7 * unit}h${-8 * unit}z`));
+    notches.addPath(new Path2D(`M${x} ${bottom + 4 * unit}l${3.5 * unit} ${6 * unit}h${-7 * unit}z`));
   }
   ctx.save();
   ctx.strokeStyle = ctx.fillStyle = colour;
@@ -75,7 +75,7 @@ export function createPlot(host: HTMLElement, { strokes, log, crowded, inBytes }
     const stroke = resolve(host, colourOf(colour));
     return {
       stroke,
-      alpha: faint ? 0.22 : 1,
+      alpha: faint ? 0.24 : 1,
       width: faint ? 1 : 1.75,
       spanGaps: true,
       points: { show: dotted, size: 5.5, fill: stroke },
@@ -85,7 +85,7 @@ export function createPlot(host: HTMLElement, { strokes, log, crowded, inBytes }
   const options: uPlot.Options = {
     width: host.clientWidth,
     height: host.clientHeight,
-    padding: [10, 18, 0, 0],
+    padding: [10, 26, 0, 0],
     legend: { show: false },
     focus: { alpha: 0.15 },
     series: [{}, ...series],
@@ -100,7 +100,8 @@ export function createPlot(host: HTMLElement, { strokes, log, crowded, inBytes }
     axes: [
       {
         ...axis,
-        size: 28,
+        size: 32,
+        gap: 14,
         space: 70,
         grid: { show: false },
         values: (_, at, _a, _s, by) => at.map((x) => stepLabel(x, by)),

@@ -52,13 +52,15 @@ export const hasValues = (values: Values | undefined): values is Values => !!val
 
 /** An exponential moving average, divided by the weight gathered so far so that it does not start from zero. */
 export function smooth(values: Values, weight: number): Values {
-  let [sum, gathered] = [0, 0];
-  return values.map((value) => {
-    if (value === null) return null;
+  const smoothed = values.slice();
+  for (let index = 0, sum = 0, gathered = 0; index < values.length; index++) {
+    const value = values[index];
+    if (value == null) continue;
     sum = sum * weight + value;
     gathered = gathered * weight + 1;
-    return sum / gathered;
-  });
+    smoothed[index] = sum / gathered;
+  }
+  return smoothed;
 }
 
 /** The slider's 0 to 1 spans windows from one point to a tenth of the run, so it feels alike at any length. */

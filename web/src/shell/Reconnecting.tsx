@@ -15,7 +15,7 @@ export function Reconnecting() {
     <div role="status">
       {!up && (
         <p className="toast">
-          <LoaderCircle className="spin" /> Reconnecting. What you see may be out of date.
+          <LoaderCircle className="spin" /> Reconnecting to the service
         </p>
       )}
     </div>

@@ -7,6 +7,11 @@ import { percent } from "../lib/format";
 import { Progress } from "./JobParts";
 import { Problem } from "./States";
 
+// A file that misses the zone would replace the page, and the form with it.
+for (const type of ["dragover", "drop"] as const) {
+  addEventListener(type, (event) => event.dataTransfer?.types.includes("Files") && event.preventDefault());
+}
+
 export function DropZone({ label, onUploaded }: { label: string; onUploaded?: (file: StoredFile) => void }) {
   const [progress, setProgress] = useState(0);
   const [over, setOver] = useState(false);

@@ -38,9 +38,11 @@ export function Progress(props: { label: string; value: number; tone?: string; f
   );
 }
 
-export function JobProgress({ job, checkpoints }: { job: Job; checkpoints?: number[] }) {
+const MAX_FRETS = 24;
+
+export function JobProgress({ job, checkpoints = [] }: { job: Job; checkpoints?: number[] }) {
   const { step = 0, total_steps = 1 } = job.metrics ?? {};
-  const frets = checkpoints?.map((saved) => saved / total_steps);
+  const frets = checkpoints.length > MAX_FRETS ? [] : checkpoints.map((saved) => saved / total_steps);
   return <Progress label="Steps trained" value={step / total_steps} tone={job.status} frets={frets} />;
 }
 

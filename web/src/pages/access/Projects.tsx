@@ -36,7 +36,11 @@ export function Projects() {
                 <td className="name">
                   <strong>{project.name}</strong>
                 </td>
-                <td className="hint verbatim">{project.roots.join("\n") || "Uploads and the Hub"}</td>
+                <td className="hint">
+                  {["Uploads and the Hub", ...project.roots].map((place) => (
+                    <p key={place}>{place}</p>
+                  ))}
+                </td>
                 <td className="hint">{project.has_hub_token ? "Set" : "None"}</td>
                 <td className="actions">
                   <a className="button small" href={link("/keys", { project: project.name })}>

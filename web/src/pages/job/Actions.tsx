@@ -27,6 +27,16 @@ export function Actions({ job, checkpoints }: { job: Job; checkpoints: Checkpoin
   };
   return (
     <>
+      {hasEnded(job) && (
+        <Confirm
+          title="Delete this job?"
+          verb="Delete the job"
+          action={remove}
+          trigger={(open) => <IconButton icon={Trash2} label="Delete" onClick={open} />}
+        >
+          Its metrics, its checkpoints and the tuned model are deleted for good.
+        </Confirm>
+      )}
       {job.status !== "succeeded" && (
         // Not `disabled`, which would drop the keyboard's focus.
         <button
@@ -54,16 +64,6 @@ export function Actions({ job, checkpoints }: { job: Job; checkpoints: Checkpoin
           )}
         >
           Its checkpoints stay, and it can be resumed from the last one. The steps after that are lost.
-        </Confirm>
-      )}
-      {hasEnded(job) && (
-        <Confirm
-          title="Delete this job?"
-          verb="Delete the job"
-          action={remove}
-          trigger={(open) => <IconButton icon={Trash2} label="Delete" onClick={open} />}
-        >
-          Its metrics, its checkpoints and the tuned model are deleted for good.
         </Confirm>
       )}
       <CloneLink job={job} text="Clone" className="button" />

@@ -1,10 +1,10 @@
-import { useMemo } from "react";
+import { useMemo, type ReactNode } from "react";
 import { numberIn, type History } from "../../api/history";
 import type { Checkpoint, Job } from "../../api/types";
 import { Chart } from "../../charts/Chart";
 import { hasValues, METRICS, type Line, type MetricName } from "../../charts/series";
 import { useView, ViewControls } from "../../charts/view";
-import { isActive } from "../../lib/job";
+import { hasEnded, isActive } from "../../lib/job";
 import { Card } from "../../ui/Layout";
 
 /** A chart's title, and the label of each metric in it. Those that a job lacks are left out. */
@@ -15,9 +15,9 @@ const CHARTS: [string, Partial<Record<MetricName, string>>][] = [
   [
     "Accuracy",
     {
-      train_mean_token_accuracy: "Tokens",
-      valid_mean_token_accuracy: "Validation",
-      valid_exact_match: "Whole answers",
+      train_mean_token_accuracy: "Train",
+      valid_mean_token_accuracy: "Valid",
+      valid_exact_match: "Exact",
     },
   ],
   ["Tokens a second", { tokens_per_second: "Speed" }],
@@ -26,9 +26,10 @@ const CHARTS: [string, Partial<Record<MetricName, string>>][] = [
   ["Rewards", { reward_chosen: "Chosen", reward_rejected: "Rejected", reward_margin: "Margin" }],
 ];
 
-type CurvesProps = Pick<History, "curves" | "messages"> & { job: Job; checkpoints: Checkpoint[] };
+type CurvesProps = Pick<History, "curves" | "messages"> & { job: Job; checkpoints: Checkpoint[]; children: ReactNode };
 
-export function Curves({ job, curves, messages, checkpoints }: CurvesProps) {
+/** `children` go between the loss and the lesser charts. */
+export function Curves({ job, curves, messages, checkpoints, children }: CurvesProps) {
   const view = useView([curves.steps[0] ?? 0, curves.steps.at(-1) ?? 1]);
   const [loss, ...others] = useMemo(() => {
     const charts = CHARTS.map(([title, labels]) => {
@@ -50,12 +51,19 @@ export function Curves({ job, curves, messages, checkpoints }: CurvesProps) {
 
   if (!loss?.lines.length) {
     return (
-      <Card title="Loss">
-        <p className={isActive(job) ? "waiting live" : "waiting"}>
-          <strong>The curve starts with the first step</strong>
-          {messages.at(-1)?.message}
-        </p>
-      </Card>
+      <>
+        {" "}
+        {!hasEnded(job) && (
+          <Card title="Loss">
+            {" "}
+            <p className={isActive(job) ? "waiting live" : "waiting"}>
+              <strong>The curve starts with the first step</strong>
+              {messages.at(-1)?.message}
+            </p>{" "}
+          </Card>
+        )}{" "}
+        {children}
+      </>
     );
   }
   const hint = "How wrong the model still is: lower is better. Drag across a chart to zoom.";
@@ -64,6 +72,7 @@ export function Curves({ job, curves, messages, checkpoints }: CurvesProps) {
       <Card title="Loss" hint={hint} actions={<ViewControls view={view} />}>
         <Chart label="Loss" lines={loss.lines} view={view} marks={marks} tall />
       </Card>
+      {children}
       <div className="charts">
         {others.map(({ title, lines }) => (
           <Card key={title} title={title}>

@@ -29,7 +29,7 @@ export function EventLog({ messages }: { messages: JobEvent[] }) {
           </li>
         ))}
       </ol>
-      {!events.length && <p className="waiting">No warnings and no errors.</p>}
+      {onlyProblems && !events.length && <p className="waiting">No warnings and no errors.</p>}
       {events.length > limit && (
         <button className="button more" onClick={() => setLimit(Infinity)}>
           Show all {count(events.length)}

@@ -51,10 +51,9 @@ export function JobPage({ id }: { id: string }) {
       <Loaded query={history}>
         {({ curves, messages }) => (
           <>
-            {(job.metrics ?? !hasEnded(job)) && (
-              <Curves job={job} curves={curves} messages={messages} checkpoints={checkpoints} />
-            )}
-            <Samples messages={messages} />
+            <Curves job={job} curves={curves} messages={messages} checkpoints={checkpoints}>
+              <Samples messages={messages} />
+            </Curves>
             <div className="columns">
               <Checkpoints job={job} checkpoints={checkpoints} />
               <EventLog messages={messages} />

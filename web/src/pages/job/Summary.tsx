@@ -45,7 +45,9 @@ export function Summary({ job, checkpoints, curves }: { job: Job; checkpoints: C
             label="Validation loss"
             value={loss(valid.latest)}
             note={
-              valid.latest === valid.lowest ? "the lowest yet" : `${loss(valid.lowest)} at step ${count(valid.step)}`
+              valid.latest === valid.lowest
+                ? "the lowest of the run"
+                : `${loss(valid.lowest)} at step ${count(valid.step)}`
             }
           />
         )}

@@ -1,8 +1,8 @@
 import { keepPreviousData, useQuery } from "@tanstack/react-query";
 import { useMemo, useState, type SubmitEvent } from "react";
-import { api, body } from "../../api/client";
+import { api, ApiError, body } from "../../api/client";
 import { jobQuery, SETTLED, useChange } from "../../api/queries";
-import type { FirstRows, JobSpec } from "../../api/types";
+import type { FirstRows, JobSpec, Preview } from "../../api/types";
 import { examples, missingRole } from "../../lib/columns";
 import { useSettled } from "../../lib/hooks";
 import { link, navigate, useRoute } from "../../lib/router";
@@ -32,6 +32,12 @@ export function NewJobPage() {
   );
 }
 
+/** A spec that is refused at once has findings like any other. */
+function asReport(error: unknown): Preview {
+  if (error instanceof ApiError && error.status === 400) return { findings: error.findings };
+  throw error;
+}
+
 /** Checks the spec once typing has stopped. `current` says that the report is about the spec as it is now. */
 function usePreflight(spec: Spec) {
   const settled = useSettled(spec, 350);
@@ -40,7 +46,7 @@ function usePreflight(spec: Spec) {
     queryKey: ["preview", literal(settled)],
     queryFn: async ({ signal }) => ({
       file: settled.training_file,
-      preview: await body(api.POST("/v1/fine_tuning/preview", { body: settled as JobSpec, signal })),
+      preview: await body(api.POST("/v1/fine_tuning/preview", { body: settled as JobSpec, signal })).catch(asReport),
     }),
     enabled: isComplete(settled),
     placeholderData: keepPreviousData,
@@ -80,7 +86,7 @@ function Form({ initial }: { initial: Spec }) {
     resolved: check.preview?.spec,
     change(changes) {
       setChosen((before) => setAll(before, changes));
-      setEdits(edits + 1);
+      setEdits((edits) => edits + 1);
       create.reset();
     },
   };

@@ -1,8 +1,17 @@
-import { CircleAlert, CircleCheck, CircleDashed, Lightbulb, LoaderCircle, Play, WandSparkles } from "lucide-react";
+import {
+  CircleAlert,
+  CircleCheck,
+  CircleDashed,
+  CircleHelp,
+  Lightbulb,
+  LoaderCircle,
+  Play,
+  WandSparkles,
+} from "lucide-react";
 import { ApiError } from "../../api/client";
-import type { Preview } from "../../api/types";
+import type { Finding, Preview } from "../../api/types";
 import { missingRole, ROLES } from "../../lib/columns";
-import { bytes, compact, count, duration, plural } from "../../lib/format";
+import { bytes, compact, count, duration } from "../../lib/format";
 import { DataPreview } from "../../ui/DataPreview";
 import { Findings } from "../../ui/Findings";
 import { CopyAsCode } from "../../ui/JobParts";
@@ -21,14 +30,24 @@ interface PreflightProps {
   onStart: () => void;
 }
 
+/** Columns with names of their own are no fault of the user's, and the form can ask about them in plain words. */
+const isQuestion = ({ code }: Finding, { first_rows }: Preview) => code === "unknown_columns" && !!first_rows;
+
 function verdict({ spec }: Draft, { complete, current, error, preview }: Check) {
   const role = missingRole(spec);
-  const errors = preview?.findings.filter(({ severity }) => severity === "error").length;
+  const errors = preview?.findings.filter(({ severity }) => severity === "error") ?? [];
   if (role) return { icon: CircleDashed, tone: "idle", text: `Choose a column as the ${ROLES[role].toLowerCase()}` };
   if (!complete) return { icon: CircleDashed, tone: "idle", text: "Add your examples to begin" };
   if (!current) return { icon: LoaderCircle, tone: "busy", text: "Checking every row" };
   if (error || !preview) return { icon: CircleAlert, tone: "error", text: "The job could not be checked" };
-  if (errors) return { icon: CircleAlert, tone: "error", text: `${plural(errors, "thing")} to fix first` };
+  if (errors.length && errors.every((finding) => isQuestion(finding, preview)))
+    return { icon: CircleHelp, tone: "asking", text: "What do the columns mean?" };
+  if (errors.length)
+    return {
+      icon: CircleAlert,
+      tone: "error",
+      text: errors.length > 1 ? "Some things to fix first" : "One thing to fix first",
+    };
   return { icon: CircleCheck, tone: "ready", text: "Ready to train" };
 }
 
@@ -40,6 +59,7 @@ export function Preflight({ draft, check, columns, creation, onStart }: Prefligh
       <WandSparkles /> {label}
     </button>
   );
+  const fixes = (finding: Finding) => fixesFor(finding, columns).map(button);
   // With no worker there is no check, yet a job may be queued for the worker that it will start.
   const mayStart =
     tone === "ready" || (tone === "error" && check.error instanceof ApiError && check.error.code === "no_worker");
@@ -59,18 +79,36 @@ export function Preflight({ draft, check, columns, creation, onStart }: Prefligh
         {tone === "error" && <Problem error={check.error} retry={check.refetch} />}
         {preview && (
           <div className={check.current ? "stack" : "stack stale"}>
-            <Findings findings={preview.findings} actions={(finding) => fixesFor(finding, columns).map(button)} />
-            <Figures preview={preview} />
-            {preview.training && <DataPreview data={preview.training} />}
-            {tipsFor(preview, draft.spec).map((tip) => (
-              <div key={tip.label} className="notice">
-                <Lightbulb />
-                <div>
-                  <p>{tip.why}</p>
-                  <div className="row">{button(tip)}</div>
+            {tone === "asking" && (
+              <div className="stack tight">
+                <p>Choose a use above each column, or take this guess.</p>
+                <div className="row">
+                  {preview.findings
+                    .filter((finding) => isQuestion(finding, preview))
+                    .slice(0, 1)
+                    .flatMap(fixes)}
                 </div>
               </div>
+            )}
+            <Findings
+              findings={preview.findings.filter((finding) => tone === "error" || !isQuestion(finding, preview))}
+              actions={fixes}
+            />
+            <Figures preview={preview} />
+
+            {tipsFor(preview, draft.spec).map((tip) => (
+              <div key={tip.label} className="notice tip">
+                {" "}
+                <Lightbulb />{" "}
+                <p>
+                  {tip.why}{" "}
+                  <button type="button" className="link" onClick={() => draft.change(tip.changes)}>
+                    {tip.label}
+                  </button>
+                </p>
+              </div>
             ))}
+            {preview.training && <DataPreview data={preview.training} />}
           </div>
         )}
         <Problem error={creation.error} />

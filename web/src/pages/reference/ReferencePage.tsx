@@ -46,11 +46,15 @@ export function ReferencePage() {
   );
 }
 
+/** Routes go in the order in which a job meets them. */
+const ORDER = ["/v1/files", "/v1/fine_tuning", "/v1/chat", "/v1", "/"];
+const rank = (path: string) => ORDER.findIndex((start) => path.startsWith(start));
+
 function Routes({ api, search }: { api: Description; search: string }) {
   const routes = Object.entries(api.paths)
     .flatMap(([path, methods]) => Object.entries(methods).map(([method, operation]) => ({ path, method, operation })))
     .filter(({ method, path, operation }) => `${method} ${path} ${operation.summary}`.toLowerCase().includes(search))
-    .sort((a, b) => Number(!a.operation.security) - Number(!b.operation.security));
+    .sort((a, b) => rank(a.path) - rank(b.path));
   if (!routes.length) return <p className="waiting">No route matches.</p>;
   return [...Map.groupBy(routes, ({ operation }) => operation.tags?.[0] ?? "other")].map(([tag, routes]) => (
     <Card key={tag} title={words(tag)}>

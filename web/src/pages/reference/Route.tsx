@@ -26,8 +26,13 @@ function Fold({ summary, className, children }: { summary: ReactNode; className?
 /** A request with a placeholder for each required field. */
 function example({ api, method, path, operation }: RouteProps): string {
   const [media, content] = Object.entries(operation.requestBody?.content ?? {})[0] ?? [];
-  const { required = [] } = resolve(content?.schema ?? {}, api);
-  const json = curlBody(Object.fromEntries(required.map((name) => [name, name.toUpperCase()])));
+  const { required = [], properties = {} } = resolve(content?.schema ?? {}, api);
+  const placeholder = (name: string) => {
+    const { enum: choices, type } = resolve(properties[name] ?? {}, api);
+    if (name === "messages") return [{ role: "user", content: "Hello" }];
+    return choices?.[0] ?? (type === "integer" ? 1 : type === "array" ? [name.toUpperCase()] : name.toUpperCase());
+  };
+  const json = curlBody(Object.fromEntries(required.map((name) => [name, placeholder(name)])));
   const form = required.map((name) => `-F ${name}=${["file", "data"].includes(name) ? "@" : ""}${name.toUpperCase()}`);
   const url = SERVICE + path.replace(/\{(\w+)\}/g, (_, name: string) => name.toUpperCase());
   const options = [...(operation.security ? [CURL_KEY] : []), ...(media === "application/json" ? json : form)];
@@ -82,15 +87,18 @@ export function Route(props: RouteProps) {
 
 function Fields({ api, schema, isInput }: { api: Description; schema: Schema; isInput: boolean }) {
   const { properties = {}, required = [] } = resolve(schema, api);
+  const isRequired = (name: string) => Number(isInput && required.includes(name));
+  const fields = Object.entries(properties).sort(([a], [b]) => isRequired(b) - isRequired(a));
   return (
     <ul className="schema">
-      {Object.entries(properties).map(([name, field]) => {
+      {" "}
+      {fields.map(([name, field]) => {
         const resolved = resolve(field, api);
         const inner = resolve(resolved.items ?? resolved, api);
         return (
           <li key={name}>
             <code>{name}</code> <span className="hint">{typeName(field, api)}</span>{" "}
-            {isInput && required.includes(name) && <span className="tag">required</span>}
+            {!!isRequired(name) && <span className="tag">required</span>}
             <p className="hint">
               <Prose text={resolved.description ?? ""} />
             </p>
