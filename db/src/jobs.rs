@@ -124,7 +124,7 @@ impl Db {
                    SELECT id FROM jobs
                    WHERE project_id = $1 AND id < $2
                      AND ($3::jsonb IS NULL OR metadata @> $3) AND (NOT $4 OR metadata IS NULL)
-                     AND ($5::text IS NULL OR status = $5) AND ($6::text IS NULL OR strpos(search_text, $6) > 0)
+                     AND ($5::text IS NULL OR status = $5) AND ($6::text IS NULL OR search_text LIKE $6)
                    ORDER BY id DESC LIMIT $7
                )) ORDER BY id DESC"#,
             project,
@@ -132,7 +132,7 @@ impl Db {
             (!filter.metadata.is_empty()).then(|| json!(filter.metadata)),
             filter.without_metadata,
             filter.status.as_ref().map(text),
-            filter.search.as_ref().map(|search| search.to_lowercase()),
+            filter.search.as_deref().map(containing),
             i64::from(paging.limit),
         );
         let rows = query.fetch_all(&mut *self.begin_filtering().await?).await?;
@@ -147,6 +147,11 @@ impl Db {
         let rows = query.fetch_all(&self.pool).await?;
         rows.into_iter().map(|row| Ok((decode(row.status)?, row.count as u64))).collect()
     }
+}
+
+/// The LIKE pattern for a `search_text` that holds `text`.
+fn containing(text: &str) -> String {
+    format!("%{}%", text.to_lowercase().replace('\\', r"\\").replace('%', r"\%").replace('_', r"\_"))
 }
 
 async fn find(executor: impl PgExecutor<'_>, project: &str, id: &str) -> Result<Option<Job>> {

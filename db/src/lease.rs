@@ -63,7 +63,10 @@ pub struct Lease {
 impl Db {
     /// Takes the job whose turn it is for this task. The lease lapses if it has no heartbeat for `duration`.
     pub async fn claim(&self, task: Task<'_>, worker: &str, duration: Duration) -> Result<Option<Lease>> {
-        self.release_lapsed_leases().await?;
+        // Servers do this too, so only an idle device spends time on it.
+        if task.device().is_some() {
+            self.release_lapsed_leases().await?;
+        }
         // An idle worker's look takes no lock.
         while queue::next(&self.pool, task).await?.is_some() {
             if let Some(lease) = self.claim_in_turn(task, worker, duration).await? {

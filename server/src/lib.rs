@@ -115,7 +115,9 @@ pub async fn serve(
     });
     // Nagle's algorithm would hold an event back until the one before it is acknowledged.
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-    let server = axum::serve(listener, routes::router(&app)).with_graceful_shutdown(shutdown.clone().cancelled_owned());
+    // Given a plain router, axum builds every route anew for each connection.
+    let service = routes::router(&app).into_make_service();
+    let server = axum::serve(listener, service).with_graceful_shutdown(shutdown.clone().cancelled_owned());
     let chores = async {
         shutdown.run_until_cancelled(housekeeping::run(&app)).await;
         tokio::time::sleep(SHUTDOWN_GRACE).await;

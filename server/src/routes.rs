@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use axum::Router;
+use axum::body::Bytes;
 use axum::extract::DefaultBodyLimit;
-use axum::http::header::AUTHORIZATION;
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::get;
-use axum::{Json, Router};
 use luthier_spec::wire::ErrorBody;
+use serde_json::json;
 use tower_http::catch_panic::CatchPanicLayer;
 use tower_http::request_id::{MakeRequestUuid, PropagateRequestIdLayer, SetRequestIdLayer};
 use tower_http::sensitive_headers::SetSensitiveRequestHeadersLayer;
@@ -64,9 +66,11 @@ pub(crate) fn router(app: &Arc<App>) -> Router {
         .routes(routes!(telemetry::prometheus))
         .split_for_parts();
     describe_keys_and_errors(&mut api);
+    // Handlers are cloned, and bytes are shared.
+    let description = Bytes::from(json!(api).to_string());
     // A request passes the layers from the last to the first.
     router
-        .route("/openapi.json", get(Json(api)))
+        .route("/openapi.json", get(([(CONTENT_TYPE, "application/json")], description)))
         .merge(dashboard::routes())
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(from_fn(error::normalize))

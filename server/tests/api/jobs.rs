@@ -36,6 +36,8 @@ async fn jobs_show_resolved_values_and_list_by_metadata_in_pages() {
         ("search=team%3DA+b&status=cancelled".to_owned(), &ids[1..2], false),
         (format!("search={}", &ids[2][10..]), &ids[2..], false),
         ("search=%25".to_owned(), &[], false),
+        ("search=a_b".to_owned(), &[], false),
+        ("search=%5C".to_owned(), &[], false),
     ] {
         assert_eq!(service.list(&format!("{JOBS}?{query}")).await, (expected.to_vec(), more), "{query}");
     }
