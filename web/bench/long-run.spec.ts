@@ -38,15 +38,17 @@ test("a long run opens in under a second", async ({ page }, info) => {
     await page.goto(`/#/jobs/${JOB}`, { waitUntil: "commit" });
     // From the start of the navigation until the frame with every chart has been painted.
     await page.waitForFunction(() => document.querySelectorAll("canvas").length >= 6);
-    const time = await page.evaluate(async () => {
+    const [time = 0, server] = await page.evaluate(async () => {
       await new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)));
-      return Math.round(performance.now());
+      const metrics = performance.getEntriesByType("resource").find(({ name }) => name.includes("/metrics"));
+      return [performance.now(), metrics?.duration ?? NaN].map(Math.round);
     });
+    console.log(`${time} ms, of which ${server} ms for the metrics to arrive`);
     times.push(time);
   }
   await expect(page.getByRole("img", { name: "Loss, step 1 to 100,000" })).toBeVisible();
   await page.screenshot({ path: info.outputPath("long-run.png") });
   const median = times.toSorted((a, b) => a - b)[3];
-  console.log(`Milliseconds: ${times.join(", ")}; median ${median}`);
+  console.log(`Median: ${median} ms`);
   expect(median).toBeLessThan(1000);
 });

@@ -141,6 +141,14 @@ export function createPlot(host: HTMLElement, { strokes, log, crowded, inBytes }
 
 /** Round values, evenly spread. uPlot's own leave a range of less than a decade with none. */
 function logTicks(min: number, max: number): number[] {
-  const digits = max / min > 30 ? 1 : max / min > 1.5 ? 2 : 4;
+  if (max / min > 30) {
+    const powers = Array.from(
+      { length: Math.ceil(Math.log10(max / min)) + 1 },
+      (_, at) => Math.floor(Math.log10(min)) + at,
+    );
+    const ticks = powers.flatMap((power) => (max / min > 1000 ? [1] : [1, 3]).map((digit) => digit * 10 ** power));
+    return ticks.filter((tick) => tick >= min && tick <= max);
+  }
+  const digits = max / min > 1.5 ? 2 : 4;
   return [0.1, 0.3, 0.5, 0.7, 0.9].map((share) => Number((min * (max / min) ** share).toPrecision(digits)));
 }
