@@ -17,7 +17,7 @@ MOMENTS = 600
 
 
 def noise(count: int, decades: int = 0) -> torch.Tensor:
-    """The same as the tests' `noise`: odd multiples of 1/256 within -1 and 1, each over 8 to a power below `decades`."""
+    """As the tests' `noise`: odd multiples of 1/256 within -1 and 1, each over 8 to a power below `decades`."""
     bits = torch.arange(count) ** 2 * 40503 % 65521
     return (bits % 256 * 2 - 255) / 256 / 8.0 ** (bits // 256 % max(decades, 1))
 
