@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ STRIDE = np.uint32(0x9E3779B9)
 # Modules that run as one product lie together in the adapter's vector: their As, then their Bs.
 FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 
-Words = NDArray[np.uint32]
+Words: TypeAlias = NDArray[np.uint32]
 
 
 @dataclass

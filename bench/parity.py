@@ -73,7 +73,9 @@ def run_luthier(model: str, folder: Path, device: str, precision: str, quantizat
     return run
 
 
-def compare(model: str, folder: Path, expected: Run, device: str, precision: str, quantization: str = "none") -> Distance:
+def compare(
+    model: str, folder: Path, expected: Run, device: str, precision: str, quantization: str = "none"
+) -> Distance:
     found = run_luthier(model, folder, device, precision, quantization)
     start = load_file(folder / "start/adapter_model.safetensors")
     updates = [{name: run.adapter[name] - value for name, value in start.items()} for run in (found, expected)]
@@ -100,7 +102,10 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         expected = expect(args.model, Path(name), args.device, args.quantization)
-        results = [compare(args.model, Path(name), expected, args.device, precision, args.quantization) for precision in args.precision]
+        results = [
+            compare(args.model, Path(name), expected, args.device, precision, args.quantization)
+            for precision in args.precision
+        ]
     for result in results:
         print(f"{'pass' if result.passes else 'FAIL'}  {result.precision}: {result}")
     sys.exit(not all(result.passes for result in results))

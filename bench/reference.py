@@ -113,7 +113,9 @@ def write_job(
     """Writes job.json, its rows and a starting adapter whose B is not zero."""
     torch.manual_seed(1)
     base = load_base(model, device)
-    config = LoraConfig(r=rank, lora_alpha=2 * rank + 3, target_modules=targets, use_rslora=rslora, task_type="CAUSAL_LM")
+    config = LoraConfig(
+        r=rank, lora_alpha=2 * rank + 3, target_modules=targets, use_rslora=rslora, task_type="CAUSAL_LM"
+    )
     adapted = get_peft_model(base, config)
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:
