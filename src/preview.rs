@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::ensure;
 use clap::builder::FalseyValueParser;
 use indicatif::{HumanBytes, HumanCount, HumanDuration};
 use luthier_data::{Dataset, Sequence};
@@ -57,11 +57,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
     // Last, where they are seen however long the samples are.
     preview.findings.iter().for_each(|finding| eprintln!("{}", printable(&explain(finding))));
-    match preview.errors().count() {
-        0 => Ok(()),
-        1 => bail!("The job would be refused, for the error above."),
-        errors => bail!("The job would be refused, for the {errors} errors above."),
-    }
+    let mut codes: Vec<&str> = preview.errors().map(|error| error.code.as_str()).collect();
+    codes.dedup();
+    ensure!(codes.is_empty(), "The job would be refused: {}.", codes.join(", "));
+    Ok(())
 }
 
 fn profiles(choice: DeviceChoice) -> anyhow::Result<Vec<DeviceProfile>> {
@@ -142,7 +141,8 @@ fn overview(preview: &Preview, Prepared { job, training, schedule, .. }: &Prepar
     let held_out = if held_out.0 > 0 { format!(", and {held_out} held out") } else { String::new() };
     lines.push((if training.is_pairs() { "Pairs" } else { "Sequences" }, format!("{trained} to train on{held_out}")));
     let (batch, epochs) = (spec.hyperparameters.batch_size, (schedule.epoch(steps) * 100.0).round() / 100.0);
-    lines.push(("Steps", format!("{} of up to {batch} {items}; epochs: {epochs}", HumanCount(steps))));
+    let unit = if epochs == 1.0 { "epoch" } else { "epochs" };
+    lines.push(("Steps", format!("{} of up to {batch} {items} each, making {epochs} {unit}", HumanCount(steps))));
     if let Some(Estimate { device, precision, memory_bytes, device_memory_bytes, seconds }) = &preview.estimate {
         let time = HumanDuration(Duration::try_from_secs_f64(seconds.max(1.0)).unwrap_or_default());
         lines.push(("Device", format!("{device}, in {precision}")));

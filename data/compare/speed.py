@@ -28,10 +28,21 @@ TEMPLATE = (
 )
 
 
-def sentencepiece_model(files: list[Path], folder: Path) -> str:
-    """A model with Llama 2's kind of tokenizer. Preflight reads no weights."""
-    import sentencepiece
+def model_with(tokenizer_of: str, folder: Path) -> str:
+    """A local model, so that no request is timed. Preflight reads no weights."""
     from transformers import AutoTokenizer, LlamaConfig
+
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_of)
+    tokenizer.save_pretrained(folder)
+    config = LlamaConfig(architectures=["LlamaForCausalLM"], vocab_size=len(tokenizer), max_position_embeddings=32_768)
+    config.save_pretrained(folder)
+    (folder / "model.safetensors").touch()
+    return str(folder)
+
+
+def train_sentencepiece(files: list[Path], folder: Path) -> Path:
+    """Llama 2's kind of tokenizer."""
+    import sentencepiece
 
     rows = [json.loads(line) for file in files for line in file.read_text().split("\n") if line]
     texts = [message["content"] for row in rows for message in row.get("messages") or [{"content": row["text"]}]]
@@ -50,10 +61,7 @@ def sentencepiece_model(files: list[Path], folder: Path) -> str:
     )
     config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    LlamaConfig(architectures=["LlamaForCausalLM"], max_position_embeddings=32_768).save_pretrained(folder)
-    (folder / "model.safetensors").touch()
-    AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
-    return str(folder)
+    return folder
 
 
 def preview(luthier: str, model: str, file: Path, scratch: Path) -> list[str]:
@@ -102,7 +110,8 @@ def check_ids(command: list[str], theirs: list[list[int]]) -> None:
 def compare(luthier: str, model: str, files: list[Path], scratch: Path) -> None:
     from transformers import AutoTokenizer
 
-    for kind, name in [("byte-level", model), ("sentencepiece", sentencepiece_model(files, scratch))]:
+    for kind, source in [("byte-level", model), ("sentencepiece", str(train_sentencepiece(files, scratch)))]:
+        name = model_with(source, scratch / kind)
         tokenizer = AutoTokenizer.from_pretrained(name)
         for file in files:
             command = preview(luthier, name, file, scratch)

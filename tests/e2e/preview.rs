@@ -8,7 +8,7 @@ use crate::support::workspace::{Workspace, rows};
 async fn preview_marks_the_answer_and_its_end_as_trained() {
     let workspace = Workspace::new();
     let text = workspace.luthier("preview job.json").succeeds().await.stdout;
-    assert_mentions(&text, &["24 to train on", "Say 1 again.", "⟦1 1 <|im_end|>⟧"]);
+    assert_mentions(&text, &["24 to train on", "Say 1 again.", "⟦1 1 <|im_end|>⟧", "█", "6 of up to 8", "Memory"]);
 
     workspace.write("train.jsonl", r#"{"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]}"#);
     let printed: Vec<Value> = workspace.luthier("preview job.json --json").succeeds().await.json_lines();

@@ -86,10 +86,6 @@ impl Encoder {
         dataset.facts.template_tokens.iter().filter_map(named).collect()
     }
 
-    pub fn decode(&self, ids: &[u32]) -> Result<String, Finding> {
-        self.chat.decode(ids)
-    }
-
     /// Writes the tokenizer's files into an existing folder, with the template that was trained.
     pub fn export(&self, to: &Path) -> io::Result<()> {
         self.chat.save(to)

@@ -22,7 +22,7 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    pub fn new(columns: &Columns, date: NaiveDate) -> Result<Self, Finding> {
+    pub fn new(columns: &Columns, pairs: bool, date: NaiveDate) -> Result<Self, Finding> {
         let mut jinja = jinja::environment(date);
         jinja.set_undefined_behavior(UndefinedBehavior::SemiStrict);
         let mut variables = Vec::new();
@@ -34,6 +34,7 @@ impl Mapping {
             ("chosen", &columns.chosen),
             ("rejected", &columns.rejected),
         ];
+        check_parts(&parts.iter().filter(|part| part.1.is_some()).map(|part| part.0).collect::<Vec<_>>(), pairs)?;
         for (part, source) in parts.into_iter().filter_map(|(part, source)| Some((part, source.as_ref()?))) {
             let invalid = |cause: String| {
                 let remedy = format!("Write it like `{part}: \"{{{{ column_name }}}}\"`.");
@@ -115,6 +116,20 @@ impl Mapping {
         }
         Ok(Value::from_pairs(context))
     }
+}
+
+/// The templates must make one whole row of the job's kind, and none may be left over.
+fn check_parts(given: &[&str], pairs: bool) -> Result<(), Finding> {
+    let exchange = given.strip_prefix(&["system"]).unwrap_or(given);
+    let remedy = match (exchange, pairs) {
+        (["prompt", "chosen", "rejected"], true) | (["prompt", "completion"], false) => return Ok(()),
+        (_, false) if given == ["text"] => return Ok(()),
+        (["prompt", "chosen", "rejected"], false) => "Set `method: {type: dpo}`.",
+        (_, false) => "Give `prompt` and `completion` with an optional `system`, or `text` alone.",
+        (_, true) => "For dpo, give `prompt`, `chosen` and `rejected` with an optional `system`.",
+    };
+    let message = format!("data.columns has [{}], which do not make a row for this job", given.join(", "));
+    Err(Finding::error("invalid_columns", message, remedy).param("data.columns"))
 }
 
 /// A mapping to paste, guessed from the columns' names and order.

@@ -65,8 +65,9 @@ pub struct Shapes {
 
 impl Shapes {
     pub fn new(spec: &JobSpec, date: NaiveDate) -> Result<Self, Finding> {
-        let mapping = spec.data.columns.as_ref().map(|columns| Mapping::new(columns, date)).transpose()?;
-        Ok(Self { mapping, pairs: spec.method.kind == MethodType::Dpo })
+        let pairs = spec.method.kind == MethodType::Dpo;
+        let mapping = spec.data.columns.as_ref().map(|columns| Mapping::new(columns, pairs, date)).transpose()?;
+        Ok(Self { mapping, pairs })
     }
 
     /// Whether a table's cell reads as the name of a column, which is how its header is found.
@@ -79,23 +80,17 @@ impl Shapes {
         let mut fields = Fields::new(row)?;
         let example = match &self.mapping {
             Some(mapping) => mapping.apply(&mut fields)?,
-            None if fields.has(CHOSEN) || fields.has(REJECTED) => pairs::pair(&mut fields)?,
+            None if self.pairs && (fields.names(CHOSEN) || fields.names(REJECTED)) => pairs::pair(&mut fields, notes)?,
             None if self.pairs => return Err(not_a_pair(&fields)),
             None => by_names(&mut fields)?,
         };
-        match (&example, self.pairs) {
-            (Example::Pair(_) | Example::TextPair(_), false) => {
-                let message = "The row is a preference pair, and the job's method is supervised";
-                return Err(Finding::error("preference_pairs", message, "Set `method: {type: dpo}`.").param("method"));
-            }
-            (Example::Pair([chosen, rejected]), true) => {
+        match &example {
+            Example::Conversation(conversation) => messages::check(conversation, notes)?,
+            Example::Pair([chosen, rejected]) => {
                 messages::check(chosen, notes)?;
                 messages::check(rejected, &mut Vec::new())?;
             }
-            (Example::TextPair(_), true) => {}
-            (_, true) => return Err(not_a_pair(&fields)),
-            (Example::Conversation(conversation), false) => messages::check(conversation, notes)?,
-            (Example::Text(_) | Example::Tokens(_), false) => {}
+            Example::Text(_) | Example::Tokens(_) | Example::TextPair(_) => {}
         }
         self.check_unused(&fields, &example, notes)?;
         Ok(example)
@@ -159,6 +154,10 @@ fn repeats(value: &Value, example: &Example) -> bool {
 }
 
 fn by_names(fields: &mut Fields) -> Result<Example, Finding> {
+    if fields.names(CHOSEN) && fields.names(REJECTED) && !fields.has(ANSWER) {
+        let message = "The row is a preference pair, and the job's method is supervised";
+        return Err(Finding::error("preference_pairs", message, "Set `method: {type: dpo}`.").param("method"));
+    }
     if fields.has(&["input_ids"]) {
         return ready::tokens(fields).map(Example::Tokens);
     }

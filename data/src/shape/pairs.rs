@@ -14,15 +14,18 @@ enum Side {
     Messages(Vec<Value>),
 }
 
-pub fn pair(fields: &mut Fields) -> Result<Example, Finding> {
+pub fn pair(fields: &mut Fields, notes: &mut Vec<Finding>) -> Result<Example, Finding> {
     let (chosen, rejected) = (side(fields, CHOSEN)?, side(fields, REJECTED)?);
     // OpenAI keeps the prompt's fields one level down.
     if let Some(input) = fields.take_if_object(&["input"]) {
         fields.extend(input);
     }
     let has_prompt = fields.has(MESSAGES) || fields.has(PROMPT);
+    let asks = has_prompt || fields.names(PROMPT) || fields.has(SYSTEM);
     let (prompt, sides) = match (chosen, rejected) {
-        (Side::Text(chosen), Side::Text(rejected)) if !fields.names(PROMPT) && !has_prompt && !fields.has(SYSTEM) => {
+        (Side::Text(chosen), Side::Text(rejected)) if !asks && begin_alike(&chosen, &rejected) => {
+            let message = "The pair has no prompt, so it is trained as two raw texts, from where they differ";
+            notes.push(Finding::warning("implicit_prompt", message, "To use the chat template, add a `prompt`."));
             return Ok(Example::TextPair([chosen, rejected]));
         }
         (Side::Messages(mut chosen), Side::Messages(mut rejected))
@@ -58,6 +61,10 @@ pub fn answered(mut prompt: Conversation, answers: [Vec<Message>; 2]) -> Result<
         side.messages.extend(answer);
         side
     })))
+}
+
+fn begin_alike(a: &str, b: &str) -> bool {
+    a.split_whitespace().next() == b.split_whitespace().next()
 }
 
 fn side(fields: &mut Fields, keys: &[&str]) -> Result<Side, Finding> {

@@ -63,6 +63,7 @@ fn rows_that_are_no_sound_pairs_are_refused() {
         (json!({"prompt": "", "chosen": "A", "rejected": "B"}), "empty_prompt"),
         (json!({"chosen": answer("A"), "rejected": answer("B")}), "empty_prompt"),
         (json!({"chosen": turns(&["Q", "A"]), "rejected": turns(&["R", "B"])}), "invalid_pair"),
+        (json!({"chosen": "Spruce", "rejected": "Oak"}), "empty_prompt"),
         (json!({"prompt": "Other", "chosen": turns(&["Q", "A"]), "rejected": turns(&["Q", "B"])}), "unused_column"),
         (json!({"prompt": "Q", "chosen": "A", "rejected": "B", "context": "C", "image": "top.png"}), "unused_column"),
     ] {
@@ -80,6 +81,20 @@ fn other_columns_come_with_a_mapping_that_works() {
         mapped.fingerprint(),
         dpo().encode(&[json!({"prompt": "Q", "chosen": "A", "rejected": "B"})]).fingerprint()
     );
+}
+
+#[test]
+fn a_mapping_must_suit_the_method() {
+    let mapping = |parts: &[&str]| parts.iter().map(|part| (*part, "{{ a }}")).collect::<Value>();
+    for (job, parts) in [
+        (dpo(), &["prompt", "completion"][..]),
+        (dpo(), &["prompt", "chosen"]),
+        (Job::new(), &["prompt", "chosen", "rejected"]),
+        (Job::new(), &["prompt", "completion", "text"]),
+        (Job::new(), &["system", "text"]),
+    ] {
+        assert_eq!(job.data("columns", mapping(parts)).refusal(&[json!({"a": "A"})]).code, "invalid_columns");
+    }
 }
 
 #[test]

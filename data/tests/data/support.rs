@@ -132,7 +132,7 @@ impl Job {
         let show = |sequence: Sequence| {
             let mut rest = sequence.tokens;
             let runs = sequence.trained.chunk_by(|a, b| a == b).map(|run| {
-                let text = encoder.decode(rest.split_off(..run.len()).unwrap()).unwrap();
+                let text = encoder.chat().decode(rest.split_off(..run.len()).unwrap()).unwrap();
                 if run[0] { format!("«{text}»") } else { text }
             });
             runs.collect()

@@ -7,8 +7,11 @@ use serde_json::Value;
 
 use crate::source::{is_data, matches};
 
-/// The formats that can be read. Where a split has several, the most frequent counts, and among equals the first.
-const FORMATS: [&str; 7] = ["parquet", "jsonl", "ndjson", "json", "csv", "tsv", "txt"];
+/// Where a split has several formats, the most frequent counts, and among equals the first.
+const FORMATS: [&str; 13] =
+    ["parquet", "jsonl", "ndjson", "json", "csv", "tsv", "arrow", "zip", "tar", "bz2", "xz", "xlsx", "txt"];
+/// These hold data too, and only the Hub's converted copy of them can be read.
+const FOREIGN: [&str; 6] = ["arrow", "zip", "tar", "bz2", "xz", "xlsx"];
 const KEYWORDS: [(&str, &[&str]); 3] = [
     ("train", &["train", "training"]),
     ("validation", &["validation", "valid", "dev", "val"]),
@@ -18,25 +21,26 @@ const MAX_LISTED: usize = 30;
 
 pub type Splits<'a> = BTreeMap<String, Vec<&'a str>>;
 
-/// The splits of one subset. Empty if none of its files can be read. `configs` is that key of the README's header.
+/// The splits of one subset. Empty unless all its files can be read. `configs` is that key of the README's header.
 pub fn splits<'a>(files: &[&'a str], configs: &[Value], subset: Option<&str>) -> Result<Splits<'a>, Finding> {
-    let readable: Vec<&str> = files.iter().copied().filter(|file| format(file).is_some()).collect();
+    let data: Vec<&str> = files.iter().copied().filter(|file| format(file).is_some()).collect();
     let name = |config: &Value| config["config_name"].as_str().unwrap_or("default").to_owned();
     let mut splits = if !configs.is_empty() {
         let default = configs.iter().find(|config| config["default"] == true).map(name);
         let chosen = choose(configs.iter().map(name).collect(), subset, default)?;
         let config = configs.iter().find(|config| name(config) == chosen);
-        config.map(|config| configured(&readable, config)).unwrap_or_default()
-    } else if let Some(mut subsets) = converted(&readable) {
+        config.map(|config| configured(&data, config)).unwrap_or_default()
+    } else if let Some(mut subsets) = converted(&data) {
         let chosen = choose(subsets.keys().cloned().collect(), subset, None)?;
         subsets.remove(&chosen).unwrap_or_default()
-    } else if readable.is_empty() {
+    } else if data.iter().all(|file| !is_data(file) || is_foreign(file)) {
         Splits::new()
     } else {
         choose(vec!["default".into()], subset, None)?;
-        by_names(&readable, "")
+        by_names(&data, "")
     };
-    splits.retain(|_, files| !files.is_empty());
+    let foreign = splits.values().flatten().any(|file| is_foreign(file));
+    splits.retain(|_, files| !files.is_empty() && !foreign);
     Ok(splits)
 }
 
@@ -141,6 +145,10 @@ fn named(name: &str) -> Vec<&'static str> {
     found.map(|(split, _)| *split).collect()
 }
 
+fn is_foreign(file: &str) -> bool {
+    format(file).is_some_and(|format| FOREIGN.contains(&format))
+}
+
 fn format(file: &str) -> Option<&'static str> {
     let extension = file.rsplit('.').find(|extension| !["gz", "zst", "zstd"].contains(extension))?;
     FORMATS.into_iter().find(|format| extension.eq_ignore_ascii_case(format))
@@ -172,7 +180,7 @@ mod tests {
                 "en/train-part0/0000.parquet en/partial-x/0000.parquet",
                 "partial-x: en/partial-x/0000.parquet. train: en/train-part0/0000.parquet. ",
             ),
-            ("load.py all.zip", ""),
+            ("load.py all.zip labels.txt", ""),
         ] {
             assert_eq!(shown(files, json!([]), None), expected);
         }
