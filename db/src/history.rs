@@ -14,7 +14,6 @@ pub struct History {
     pub created_at: DateTime<Utc>,
     db: Db,
     job_id: String,
-    after: i64,
     last_event: i64,
 }
 
@@ -31,7 +30,6 @@ impl Db {
             created_at: job.created_at,
             db: self.clone(),
             job_id: job_id.to_owned(),
-            after: 0,
             last_event: job.last_event,
         }))
     }
@@ -43,21 +41,22 @@ impl History {
         ids::event(&self.job_id, self.last_event)
     }
 
-    /// Some more steps, or `None` at the end.
-    pub async fn next_steps(&mut self) -> Result<Option<Vec<Step>>> {
-        if self.after == self.last_event {
-            return Ok(None);
-        }
-        let until = self.last_event.min(self.after + BATCH);
-        let query = sqlx::query!(
-            r#"SELECT created_at, data AS "metrics: Json<Metrics>" FROM events
-               WHERE job_id = $1 AND number > $2 AND number <= $3 AND step IS NOT NULL ORDER BY number"#,
-            self.job_id,
-            self.after,
-            until,
-        );
-        let rows = query.fetch_all(&self.db.pool).await?;
-        self.after = until;
-        Ok(Some(rows.into_iter().map(|row| Step { at: row.created_at, metrics: row.metrics.0 }).collect()))
+    /// The steps in their order, a few thousand at a time. Several batches may be read at once.
+    pub fn batches(self) -> impl Iterator<Item = impl Future<Output = Result<Vec<Step>>>> {
+        let Self { db, job_id, last_event, .. } = self;
+        let batch = move |after| read(db.clone(), job_id.clone(), after, last_event.min(after + BATCH));
+        (0..last_event).step_by(BATCH as usize).map(batch)
     }
+}
+
+async fn read(db: Db, job_id: String, after: i64, until: i64) -> Result<Vec<Step>> {
+    let query = sqlx::query!(
+        r#"SELECT created_at, data AS "metrics: Json<Metrics>" FROM events
+           WHERE job_id = $1 AND number > $2 AND number <= $3 AND step IS NOT NULL ORDER BY number"#,
+        job_id,
+        after,
+        until,
+    );
+    let rows = query.fetch_all(&db.pool).await?;
+    Ok(rows.into_iter().map(|row| Step { at: row.created_at, metrics: row.metrics.0 }).collect())
 }

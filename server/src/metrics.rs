@@ -84,9 +84,10 @@ fn choose(fields: Option<&str>) -> Result<Vec<&'static Column>, Finding> {
     Ok(COLUMNS.iter().filter(|column| fields.split(',').any(|name| name == column.name)).collect())
 }
 
-async fn columns(mut history: History, chosen: &[&Column]) -> ApiResult<MetricColumns> {
+async fn columns(history: History, chosen: &[&Column]) -> ApiResult<MetricColumns> {
     let (mut step, mut values) = (Vec::new(), vec![Vec::new(); chosen.len()]);
-    while let Some(steps) = history.next_steps().await? {
+    let (last_event_id, mut batches) = (history.last_event_id(), batches(history));
+    while let Some(steps) = batches.try_next().await? {
         step.extend(steps.iter().map(|step| step.metrics.step));
         for (column, values) in chosen.iter().zip(&mut values) {
             values.extend(steps.iter().map(|step| column.value(&step.metrics).map(|value| value as f32)));
@@ -95,11 +96,12 @@ async fn columns(mut history: History, chosen: &[&Column]) -> ApiResult<MetricCo
     let mut columns: BTreeMap<_, _> = chosen.iter().map(|column| column.name.to_owned()).zip(values).collect();
     columns.retain(|_, values| values.iter().any(Option::is_some));
     let object = "fine_tuning.job.metrics".into();
-    Ok(MetricColumns { object, last_event_id: history.last_event_id(), step, columns })
+    Ok(MetricColumns { object, last_event_id, step, columns })
 }
 
+/// Two are read at once, so that Postgres and the parsing of its rows do not wait for each other.
 fn batches(history: History) -> impl Stream<Item = luthier_db::Result<Vec<Step>>> {
-    stream::try_unfold(history, |mut history| async { Ok(history.next_steps().await?.map(|steps| (steps, history))) })
+    stream::iter(history.batches()).map(tokio::spawn).buffered(2).map(|batch| batch.expect("reading does not panic"))
 }
 
 pub(crate) fn csv(history: History) -> impl Stream<Item = luthier_db::Result<String>> {

@@ -24,8 +24,10 @@ use crate::object::Checksum;
 use crate::{Error, Object, keys};
 
 const CHUNK_BYTES: usize = 1 << 20;
-/// With object_store's parts of 10 MiB, this bounds the memory of an upload.
-const PARTS_IN_FLIGHT: usize = 3;
+/// S3 takes 10,000 parts, so an object can have 100 GB. A folder takes parts of any size.
+const BUCKET_PART_BYTES: usize = 10 << 20;
+/// With the size of a part, this bounds the memory of an upload.
+const PARTS_IN_FLIGHT: usize = 2;
 const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 /// object_store's default of 30 seconds covers the whole body. A transfer may take any time while it moves.
 const TIMEOUTS: [(&str, &str); 2] = [("timeout", "24h"), ("read_timeout", "2m")];
@@ -86,7 +88,9 @@ impl Storage {
 
     /// Stores `body` whole or not at all. An error of the body comes back as [`Error::Io`].
     pub async fn put(&self, key: &str, body: impl Stream<Item = io::Result<Bytes>>) -> Result<Object, Error> {
-        let mut writer = BufWriter::new(self.store.clone(), key.into()).with_max_concurrency(PARTS_IN_FLIGHT);
+        let part_bytes = if self.folder.is_some() { CHUNK_BYTES } else { BUCKET_PART_BYTES };
+        let mut writer =
+            BufWriter::with_capacity(self.store.clone(), key.into(), part_bytes).with_max_concurrency(PARTS_IN_FLIGHT);
         let mut checksum = Checksum::default();
         let mut body = pin!(body);
         let written: Result<(), Error> = async {

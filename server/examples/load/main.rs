@@ -5,8 +5,8 @@
 //! cargo run --release -p luthier-server --example load -- target/release/luthier FOLDER
 //! ```
 //!
-//! The first run fills a private Postgres in `FOLDER` with about 5 GB, which later runs reuse. The exit status says
-//! whether every goal was met.
+//! The first run fills a private Postgres in `FOLDER` with about 6 GB, which later runs reuse. Files go there too,
+//! unless `LUTHIER_STORAGE_URL` is set. The exit status says whether every goal was met.
 
 mod fill;
 mod samples;
@@ -66,7 +66,6 @@ impl Service {
         let process = Command::new(&args.binary)
             .args(["serve", "--no-worker", "--listen", &address, "--data-dir"])
             .arg(args.folder.join("service"))
-            .env_clear()
             .envs([("DATABASE_URL", database_url), ("LUTHIER_API_KEY", KEY), ("LUTHIER_LOG", "warn")])
             .stdin(Stdio::null())
             .kill_on_drop(true)
