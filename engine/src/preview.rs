@@ -7,9 +7,9 @@ use luthier_spec::{Finding, Severity};
 
 use crate::{Error, Job, Prepared, preflight};
 
-/// Also gives the prepared job, unless a finding is an error. The estimate is for the fastest of `devices` that it fits.
+/// Also gives the prepared job, unless a finding is an error. The estimate is for the fastest device that fits.
 ///
-/// An empty `model_dir` stands for a model that could not be had. The rows are then checked alone, and nothing is prepared.
+/// An empty `model_dir` stands for a model that could not be had. The rows are then checked alone.
 pub fn preview(job: Job, devices: &[DeviceProfile]) -> (Preview, Option<Prepared>) {
     let first_rows = job.training_files.first().and_then(|file| first_rows(file, &job.spec, job.date));
     let mut preview = Preview { first_rows, ..Preview::default() };

@@ -113,7 +113,7 @@ impl Model {
         chosen.map(|(piece, id)| (piece.text.clone(), id)).collect()
     }
 
-    /// Llama's and Gemma's classes ignore the model's own settings, and rank merges by id. `class::follow` does the rest.
+    /// These two classes ignore the model's own settings, and rank merges by id. `class::follow` does the rest.
     fn by_class(&self, class: Class) -> Result<Tokenizer> {
         let vocab = self.vocab(|_| true);
         let merges = merges(self.pieces.iter(), &vocab);

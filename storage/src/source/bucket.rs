@@ -23,7 +23,7 @@ pub(crate) struct BucketUrl {
 }
 
 impl BucketUrl {
-    /// Takes no host, account or credentials: those are the operator's to set. The URL may hold a secret, so it is not shown.
+    /// Takes no host or credentials: those are the operator's to set. A refused URL may hold some, so it is not shown.
     pub fn parse(url: &str) -> Result<Self, Finding> {
         let is_name = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_.".contains(c);
         let is_bucket = |name: &str| name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(is_name);
