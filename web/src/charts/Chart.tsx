@@ -1,6 +1,6 @@
 import { useEffect, useLayoutEffect, useMemo, useRef, useState, type KeyboardEvent } from "react";
 import uPlot from "uplot";
-import { bytes, count, decimal } from "../lib/format";
+import { bytes, count, decimal, position } from "../lib/format";
 import { useStore } from "../lib/store";
 import { theme } from "../lib/theme";
 import { createPlot, type Layout, type Live, type Marks } from "./plot";
@@ -122,9 +122,7 @@ export function Chart({ label, lines, view, unit = "Step", marks, tall = false }
         ))}
         {tall && !!marks?.checkpoints.length && <span className="key checkpoint">Checkpoint</span>}
         {tall && !!marks?.resumes.length && <span className="key resume">Resumed</span>}
-        <span className="cursor">
-          {cursor !== null && `${unit} ${(Number.isInteger(cursor) ? count : decimal)(cursor)}`}
-        </span>
+        <span className="cursor">{cursor !== null && `${unit} ${position(cursor)}`}</span>
       </figcaption>
       <div
         ref={host}

@@ -2,7 +2,7 @@
 
 import uPlot from "uplot";
 import "uplot/dist/uPlot.min.css";
-import { compact, count, decimal } from "../lib/format";
+import { position } from "../lib/format";
 import { colourOf, type Metric } from "./series";
 import type { Range } from "./view";
 
@@ -66,6 +66,9 @@ export interface Layout {
   inBytes: boolean;
 }
 
+const ROUND_INTERVALS = Array.from({ length: 16 }, (_, at) =>
+  [1, 2, 5].map((digit) => Number(`${digit}e${at - 3}`)),
+).flat();
 const POWERS_OF_TWO = Array.from({ length: 50 }, (_, power) => 2 ** power);
 
 export function createPlot(host: HTMLElement, { strokes, log, crowded, inBytes }: Layout, live: () => Live): uPlot {
@@ -81,7 +84,7 @@ export function createPlot(host: HTMLElement, { strokes, log, crowded, inBytes }
       points: { show: dotted, size: 5.5, fill: stroke },
     };
   });
-  const stepLabel = (x: number, step: number) => (step >= 1e5 ? compact(x) : step >= 1 ? count(x) : decimal(x));
+
   const options: uPlot.Options = {
     width: host.clientWidth,
     height: host.clientHeight,
@@ -91,11 +94,14 @@ export function createPlot(host: HTMLElement, { strokes, log, crowded, inBytes }
     series: [{}, ...series],
     scales: {
       x: { time: false, range: () => live().range },
-      y: log
-        ? { distr: 3, range: (_, min, max) => [min / 1.1, max * 1.1] }
-        : inBytes
-          ? { range: (_, _min, max) => [0, max * 1.25] }
-          : {},
+      y: {
+        distr: log ? 3 : 1,
+        range: (_, min, max) => {
+          if (log) return [min / 1.1, max * 1.1];
+          if (!min && !max) return [0, 1];
+          return inBytes ? [0, max * 1.25] : uPlot.rangeNum(min, max, 0.1, true);
+        },
+      },
     },
     axes: [
       {
@@ -104,7 +110,8 @@ export function createPlot(host: HTMLElement, { strokes, log, crowded, inBytes }
         gap: 14,
         space: 70,
         grid: { show: false },
-        values: (_, at, _a, _s, by) => at.map((x) => stepLabel(x, by)),
+        incrs: ROUND_INTERVALS,
+        values: (_, at) => at.map(position),
       },
       {
         ...axis,

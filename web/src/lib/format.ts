@@ -9,6 +9,10 @@ const numbers = (options: Intl.NumberFormatOptions) => {
 
 export const count = numbers({ maximumFractionDigits: 0 });
 export const compact = numbers({ notation: "compact", maximumSignificantDigits: 3 });
+/** On an axis of steps, epochs or tokens. */
+export const position = (value: number) => (value >= 1e6 ? millions : exact)(value);
+const exact = numbers({ maximumFractionDigits: 3 });
+const millions = numbers({ notation: "compact", maximumSignificantDigits: 7 });
 export const percent = numbers({ style: "percent", maximumFractionDigits: 1 });
 
 /** Four significant digits at most, with an exponent where zeros would be hard to count. */
