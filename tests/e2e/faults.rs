@@ -22,7 +22,6 @@ use tokio::time::sleep;
 
 use self::cluster::{Cluster, STEPS, choose_kind};
 use crate::support::process::{Run, has_ended};
-use crate::support::workspace::WEIGHTS;
 use crate::support::{assert_mentions, eventually};
 
 #[derive(Clone, Copy, Debug)]
@@ -187,17 +186,20 @@ impl Storm {
         }
         let step = service.client.checkpoints(&id).await.unwrap().first().map(|newest| newest.step_number);
         if let Some(step) = step {
-            let name = [WEIGHTS, "optimizer.safetensors", "state.json"].choose(&mut self.random).unwrap();
-            let ending = format!("/step-{step}/{name}");
-            let uploads = wire.state().uploads.clone();
-            let copies = uploads.iter().filter(|path| path.contains(&id) && path.ends_with(&ending));
-            for url in copies.map(|path| format!("{}{path}", s3.buckets)) {
+            let (mut copies, folder) = (wire.state().uploads.clone(), format!("/step-{step}/"));
+            copies.retain(|path| path.contains(&id) && path.contains(&folder));
+            let (_, name) = copies.choose(&mut self.random).unwrap().rsplit_once('/').unwrap();
+            let mut flipped = 0;
+            for url in copies.iter().filter(|path| path.ends_with(name)).map(|path| format!("{}{path}", s3.buckets)) {
+                // The copy of an attempt that died may never have arrived, or have been swept.
                 let Ok(found) = reqwest::get(&url).await.unwrap().error_for_status() else { continue };
                 let mut bytes = found.bytes().await.unwrap().to_vec();
                 let place = self.random.random_range(0..bytes.len());
                 bytes[place] ^= 1;
                 reqwest::Client::new().put(url).body(bytes).send().await.unwrap().error_for_status().unwrap();
+                flipped += 1;
             }
+            assert!(flipped > 0, "{folder}{name} of {id} is not in storage");
         }
         service.client.resume(&id).await.unwrap();
         self.corrupted.extend(step.map(|step| (id, step)));

@@ -71,17 +71,21 @@ pub(super) async fn run(
         _ = heartbeats => return None,
     };
     let job = &lease.job_id;
-    match &ending {
-        Ending::Succeeded => tracing::info!(job, "succeeded"),
-        Ending::Stopped => tracing::info!(job, "stopped"),
-        Ending::Failed(findings) => tracing::info!(job, "failed: {findings}"),
-        Ending::Crashed(cause) | Ending::Postponed(cause) => tracing::warn!(job, "interrupted: {cause}"),
-    }
+    log_ending(job, "the attempt", &ending);
     // If this does not get through, the lease lapses and the next attempt finds the checkpoints.
     if let Ok(Err(error)) = timeout(worker.config.lease, persist(|| lease.end(&ending))).await {
         tracing::warn!(job, "the end of the attempt was not recorded: {error}");
     }
     Some(ending)
+}
+
+pub(super) fn log_ending(job: &str, subject: &str, ending: &Ending) {
+    match ending {
+        Ending::Succeeded => tracing::info!(job, "{subject} succeeded"),
+        Ending::Stopped => tracing::info!(job, "{subject} stopped"),
+        Ending::Failed(findings) => tracing::info!(job, "{subject} failed: {findings}"),
+        Ending::Crashed(cause) | Ending::Postponed(cause) => tracing::warn!(job, "{subject} was interrupted: {cause}"),
+    }
 }
 
 /// Returns when the lease is gone. While the database is out the work goes on: it cannot publish without the lease.

@@ -9,7 +9,7 @@ use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use super::Worker;
-use super::attempt::Halt;
+use super::attempt::{Halt, log_ending};
 use super::base::{Base, fetch_checkpoint};
 use super::checkpoints::upload_folder;
 use super::retry::{database_call, persist};
@@ -72,7 +72,7 @@ async fn finish(worker: &Worker, lease: &ExportLease, made: Result<Vec<StoredFil
         Err(Halt::Full(finding)) => Some(Ending::Failed(finding.into())),
     };
     if let Some(ending) = ending {
-        tracing::warn!(export = lease.id, "not exported: {ending:?}");
+        log_ending(&lease.job_id, "the export", &ending);
         persist(|| lease.give_up(&ending)).await.ok();
     }
     if let Err(error) = worker.storage.delete_prefix(&prefix(lease, lease.attempt)).await {

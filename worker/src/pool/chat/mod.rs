@@ -3,15 +3,16 @@
 mod host;
 mod models;
 
-use futures::{StreamExt, stream};
-use luthier_db::Ending;
+use std::pin::pin;
+
+use futures::future::FusedFuture;
+use futures::{FutureExt, StreamExt, stream};
 use luthier_db::tasks::{CallKind, CallLease, End, HEAD_START, Question};
 use tokio::sync::watch;
 
-use super::attempt::Halt;
 use super::{Worker, calls};
 use crate::child::Ask;
-use models::{Models, Unloaded, Use};
+use models::{Models, Unloaded};
 
 const ANSWERS_AT_ONCE: usize = 4;
 
@@ -32,25 +33,28 @@ pub(super) async fn answer_chats(worker: &Worker) {
         let call = worker.wait_for(worker.db.watch_tasks(), claim).await?;
         Some((call, ()))
     });
-    let serve =
-        async |call: CallLease| calls::serve(worker, &call, async |text| answer(&models, &call, text).await).await;
-    calls.for_each_concurrent(ANSWERS_AT_ONCE, serve).await;
+    calls.for_each_concurrent(ANSWERS_AT_ONCE, |call| answer(worker, &models, call)).await;
 }
 
-async fn answer(models: &Models<'_>, call: &CallLease, text: &watch::Sender<String>) -> Result<End, Halt> {
-    let Question::Chat { job_id, checkpoint_id, request } = &call.question else {
-        return Err(Halt::End(Ending::Stopped));
+async fn answer(worker: &Worker, models: &Models<'_>, call: CallLease) {
+    let Question::Chat { job_id, checkpoint_id, request } = &call.question else { return };
+    let mut loading = pin!(models.loaded(&call.project, job_id).fuse());
+    let answer = async |text: &watch::Sender<String>| {
+        let model = match loading.as_mut().await {
+            Ok(model) => model,
+            Err(Unloaded::NoRoom(cause)) => return Ok(End::Declined(cause)),
+            Err(Unloaded::Halted(halt)) => return Err(halt),
+        };
+        let adapter = match checkpoint_id {
+            Some(id) => Some(models.adapter(&model, &call.project, id).await?),
+            None => None,
+        };
+        let (finish_reason, usage) = model.host().ask(Ask { adapter, request: (**request).clone() }, text).await?;
+        Ok(End::Answered(finish_reason, usage))
     };
-    let model: Use = models.take(job_id)?;
-    let adapter = match checkpoint_id {
-        Some(id) => Some(models.adapter(&model, &call.project, id).await?),
-        None => None,
-    };
-    let host = match models.host(&model, &call.project).await {
-        Ok(host) => host,
-        Err(Unloaded::NoRoom(cause)) => return Ok(End::Declined(cause)),
-        Err(Unloaded::Halted(halt)) => return Err(halt),
-    };
-    let (finish_reason, usage) = host.ask(Ask { adapter, request: (**request).clone() }, text).await?;
-    Ok(End::Answered(finish_reason, usage))
+    calls::serve(worker, &call, answer).await;
+    // Otherwise a model that takes longer to fetch than a client or its proxy waits would never load.
+    if !loading.is_terminated() {
+        worker.shutdown.run_until_cancelled(loading).await;
+    }
 }

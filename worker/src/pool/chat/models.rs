@@ -42,6 +42,12 @@ struct Warm {
 /// Keeps a model from counting as idle.
 pub(super) struct Use(Rc<Warm>);
 
+impl Use {
+    pub fn host(&self) -> &Host {
+        self.0.host.get().expect("only a loaded model is given out")
+    }
+}
+
 impl Drop for Use {
     fn drop(&mut self) {
         self.0.last_used.set(Instant::now());
@@ -84,7 +90,7 @@ impl<'a> Models<'a> {
     }
 
     /// The job's model, loaded or not. A new one takes the place of the one that has been idle longest.
-    pub fn take(&self, job_id: &str) -> io::Result<Use> {
+    fn take(&self, job_id: &str) -> io::Result<Use> {
         self.evict_expired();
         let mut warm = self.warm.borrow_mut();
         if let Some(model) = warm.iter().find(|model| model.job_id == job_id) {
@@ -115,15 +121,17 @@ impl<'a> Models<'a> {
         Ok(folder)
     }
 
-    pub async fn host<'m>(&self, Use(model): &'m Use, project: &str) -> Result<&'m Host, Unloaded> {
+    pub async fn loaded(&self, project: &str, job_id: &str) -> Result<Use, Unloaded> {
+        let model = self.take(job_id)?;
         let load = async || {
-            let base = Base::of_job(self.worker, project, &model.job_id).await?;
+            let base = Base::of_job(self.worker, project, job_id).await?;
             match self.load(&base).await {
                 Err(Unloaded::NoRoom(_)) if self.evict_idle().await => self.load(&base).await,
                 loaded => loaded,
             }
         };
-        model.host.get_or_try_init(load).await
+        model.0.host.get_or_try_init(load).await?;
+        Ok(model)
     }
 
     /// Returns once their memory is free, with whether there were any.
