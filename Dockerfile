@@ -25,7 +25,7 @@ FROM debian:bookworm-slim AS base
 # Debian withdraws each version that a security update replaces, so a pinned one would stop building.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates curl \
+    && apt-get install -y --no-install-recommends ca-certificates curl openssl tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --home-dir /data luthier \
     && install -d -o luthier -g luthier /data /secrets
@@ -40,12 +40,16 @@ FROM base AS service
 COPY --from=build /luthier /usr/local/bin/luthier
 ENV LUTHIER_DATA_DIR=/data/luthier HF_HOME=/data/hub LUTHIER_LISTEN=0.0.0.0:8080
 EXPOSE 8080
-ENTRYPOINT ["luthier"]
+# As process 1, a worker that is still testing its GPU would not hear SIGTERM, and would go on to take a job.
+ENTRYPOINT ["tini", "--", "luthier"]
 CMD ["serve"]
 
 FROM service AS gpu
 COPY --from=cuda /cuda /opt/cuda/lib
-ENV LUTHIER_CUDA_LIBRARY_PATH=/opt/cuda/lib LD_LIBRARY_PATH=/opt/cuda/lib NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver in /usr/local/nvidia, and leaves it to the image to look there.
+ENV LUTHIER_CUDA_LIBRARY_PATH=/opt/cuda/lib \
+    LD_LIBRARY_PATH=/opt/cuda/lib:/usr/local/nvidia/lib64 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
 CMD ["worker"]
 
 FROM service AS cpu

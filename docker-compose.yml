@@ -85,7 +85,8 @@ services:
       <<: *probe
       test: [CMD, pg_isready, --host=127.0.0.1, --username=luthier]
 
-  # SeaweedFS. Only S3 asks for credentials, so its other parts listen inside the container alone.
+  # SeaweedFS. Only S3 asks for credentials, so its other parts listen inside the container alone. Beside S3 it always
+  # opens a gRPC port on which anyone could add credentials, so that port demands a certificate that nobody else has.
   storage:
     <<: *service
     build: {context: ., target: storage}
@@ -94,6 +95,7 @@ services:
       - -ec
       - |
         export AWS_SECRET_ACCESS_KEY="$$(cat /secrets/storage)"
+        openssl req -x509 -newkey ed25519 -noenc -subj /CN=storage -keyout "$$WEED_GRPC_S3_KEY" -out "$$WEED_GRPC_CA"
         {
           until curl -fs -o /dev/null http://127.0.0.1:8333/healthz; do sleep 0.2; done
           printf '%s\n' 'fs.configure -locationPrefix=/buckets/luthier/ -fsync -volumeGrowthCount=1 -apply' \
@@ -116,6 +118,9 @@ services:
       - -s3.localSocket=/data/s3.sock
     environment:
       AWS_ACCESS_KEY_ID: luthier
+      WEED_GRPC_CA: /data/grpc.crt
+      WEED_GRPC_S3_CERT: /data/grpc.crt
+      WEED_GRPC_S3_KEY: /data/grpc.key
     volumes: ["secrets:/secrets:ro", "storage:/data"]
     depends_on:
       secrets: {condition: service_completed_successfully}

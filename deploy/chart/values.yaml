@@ -24,6 +24,7 @@ ingress:
   # Empty for no Ingress.
   host: ""
   className: ""
+  # The controller must allow large uploads. For ingress-nginx: nginx.ingress.kubernetes.io/proxy-body-size: "0".
   annotations: {}
   # The Secret with the host's certificate. Required with a host, since requests carry keys.
   tlsSecret: ""
@@ -34,7 +35,7 @@ cpuWorker:
   resources:
     requests: {cpu: "2", memory: 8Gi}
     limits: {memory: 8Gi}
-  # A PersistentVolumeClaim for models and scratch files. Without one they go to the node's disk.
+  # A PersistentVolumeClaim for downloaded models. Without one they go to the node's disk, as scratch files always do.
   dataClaim: ""
 
 # One GPU and one job for each pod.

@@ -30,6 +30,7 @@ securityContext:
   runAsUser: 10001
   runAsGroup: 10001
   fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
@@ -45,5 +46,28 @@ securityContext:
   capabilities: {drop: [ALL]}
 volumeMounts:
   - {name: data, mountPath: /data}
+  - {name: hub, mountPath: /data/hub}
   - {name: tmp, mountPath: /tmp}
+{{- end }}
+
+{{/* Every container's variables. A pod with no storage URL would keep files on its own disk, so it must not start. */}}
+{{- define "luthier.env" -}}
+- {name: LUTHIER_LOG_FORMAT, value: json}
+{{- range $name := list "DATABASE_URL" "LUTHIER_STORAGE_URL" }}
+- name: {{ $name }}
+  valueFrom:
+    secretKeyRef: {name: {{ include "luthier.connections" $ }}, key: {{ $name }}}
+{{- end }}
+{{- end }}
+
+{{/* Every pod's volumes. Takes the name of a claim for the Hub's cache, or "". */}}
+{{- define "luthier.volumes" -}}
+- {name: data, emptyDir: {}}
+- {name: tmp, emptyDir: {}}
+- name: hub
+  {{- with . }}
+  persistentVolumeClaim: {claimName: {{ . | quote }}}
+  {{- else }}
+  emptyDir: {}
+  {{- end }}
 {{- end }}

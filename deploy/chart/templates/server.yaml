@@ -21,7 +21,7 @@ spec:
         - {{- include "luthier.container" (list $ "cpu") | nindent 10 }}
           args: [serve, --no-worker, --listen, "0.0.0.0:8080"]
           env:
-            - {name: LUTHIER_LOG_FORMAT, value: json}
+            {{- include "luthier.env" $ | nindent 12 }}
             - name: LUTHIER_API_KEY
               valueFrom:
                 secretKeyRef:
@@ -32,13 +32,14 @@ spec:
             {{- end }}
           ports:
             - {name: http, containerPort: 8080}
+          # The Service goes on sending requests for a moment after the pod is told to stop.
+          lifecycle: {preStop: {exec: {command: [sleep, "5"]}}}
           startupProbe: {httpGet: {path: /healthz, port: http}, periodSeconds: 2, failureThreshold: 150}
           livenessProbe: {httpGet: {path: /healthz, port: http}, timeoutSeconds: 5}
           readinessProbe: {httpGet: {path: /readyz, port: http}, timeoutSeconds: 5}
           resources: {{ toJson .Values.server.resources }}
       volumes:
-        - {name: data, emptyDir: {}}
-        - {name: tmp, emptyDir: {}}
+        {{- include "luthier.volumes" "" | nindent 8 }}
 ---
 apiVersion: v1
 kind: Service

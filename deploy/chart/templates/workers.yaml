@@ -35,7 +35,13 @@ spec:
             - --health-listen=0.0.0.0:8081
             - {{ eq $kind "gpu" | ternary "--device=cuda:0" "--no-training" }}
           env:
-            - {name: LUTHIER_LOG_FORMAT, value: json}
+            {{- include "luthier.env" $ | nindent 12 }}
+            {{- if dig "resources" "requests" "cpu" "" $settings }}
+            # With no limit on its CPU, a pod would take all of the node's cores for its own.
+            {{- range $name := list "LUTHIER_THREADS" "RAYON_NUM_THREADS" }}
+            - {name: {{ $name }}, valueFrom: {resourceFieldRef: {resource: requests.cpu}}}
+            {{- end }}
+            {{- end }}
           ports:
             - {name: health, containerPort: 8081}
           startupProbe: {httpGet: {path: /healthz, port: health}, periodSeconds: 5, failureThreshold: 120}
@@ -43,11 +49,5 @@ spec:
           readinessProbe: {httpGet: {path: /readyz, port: health}, timeoutSeconds: 5}
           resources: {{ toJson $settings.resources }}
       volumes:
-        - name: data
-          {{- with $settings.dataClaim }}
-          persistentVolumeClaim: {claimName: {{ . | quote }}}
-          {{- else }}
-          emptyDir: {}
-          {{- end }}
-        - {name: tmp, emptyDir: {}}
+        {{- include "luthier.volumes" $settings.dataClaim | nindent 8 }}
 {{- end }}
