@@ -29,8 +29,8 @@ impl Db {
         sqlx::query!(
             "INSERT INTO workers (id, name, devices, gpus, expires_at)
              VALUES ($1, $2, $3::text::json, $4, now() + make_interval(secs => $5))
-             ON CONFLICT (name) DO UPDATE
-             SET devices = excluded.devices, gpus = excluded.gpus, expires_at = excluded.expires_at, last_seen_at = now()",
+             ON CONFLICT (name) DO UPDATE SET devices = excluded.devices, gpus = excluded.gpus,
+                 expires_at = excluded.expires_at, last_seen_at = now()",
             ids::fresh("worker-"),
             name,
             text(&devices),

@@ -30,7 +30,8 @@ macro_rules! columns {
 
 /// Every field but `step`.
 pub const COLUMNS: &[Column] = columns!(
-    train_loss train_mean_token_accuracy learning_rate grad_norm epoch total_steps tokens tokens_per_second memory_bytes;
+    train_loss train_mean_token_accuracy learning_rate grad_norm epoch total_steps
+    tokens tokens_per_second memory_bytes;
     valid_loss valid_mean_token_accuracy valid_exact_match
     reward_chosen reward_rejected reward_margin reward_accuracy valid_reward_accuracy
 );

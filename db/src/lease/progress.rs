@@ -16,7 +16,9 @@ impl Lease {
         projects::lock(&mut tx, &self.project).await?;
         let keep = sqlx::query_scalar!(
             "INSERT INTO job_contents (job_id, project_id, sha256, name)
-             VALUES ($1, $2, $3, coalesce((SELECT name FROM job_contents WHERE project_id = $2 AND sha256 = $3 LIMIT 1), $4))
+             VALUES ($1, $2, $3, coalesce(
+                 (SELECT name FROM job_contents WHERE project_id = $2 AND sha256 = $3 LIMIT 1), $4
+             ))
              ON CONFLICT (job_id, sha256) DO UPDATE SET name = job_contents.name RETURNING name",
             job.id,
             self.project,

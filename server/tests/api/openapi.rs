@@ -54,8 +54,8 @@ async fn play_a_worker(service: &Service) {
     }
 }
 
-/// `FUZZ_EXAMPLES`, `FUZZ_PHASES` and `FUZZ_SEED` make a longer run. Nothing that the requests name is ever fetched: the server does
-/// not ask the Hub, and no real worker runs.
+/// `FUZZ_EXAMPLES`, `FUZZ_PHASES` and `FUZZ_SEED` make a longer run. Nothing that the requests name is ever fetched:
+/// the server does not ask the Hub, and no real worker runs.
 #[tokio::test(flavor = "multi_thread")]
 async fn schemathesis_finds_no_server_error_and_no_reply_that_breaks_the_description() {
     let service = Service::start(Config::default()).await;
