@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use luthier_client::Client;
 use luthier_server::API_KEY_FILE;
-use url::{Host, Url};
+use url::{Host, Url, form_urlencoded};
 
 use crate::data_dir::DataDir;
 use crate::serve::DEFAULT_ADDRESS;
@@ -22,6 +22,18 @@ pub struct Connection {
 
 impl Connection {
     pub fn client(&self) -> anyhow::Result<Client> {
+        let (url, key) = self.resolve()?;
+        Ok(Client::new(url.as_str(), &key)?)
+    }
+
+    /// The key is in the fragment, which a browser never sends.
+    pub fn sign_in_link(&self) -> anyhow::Result<String> {
+        let (url, key) = self.resolve()?;
+        let key: String = form_urlencoded::byte_serialize(key.as_bytes()).collect();
+        Ok(format!("{}/#key={key}", url.as_str().trim_end_matches('/').trim_end_matches("/v1")))
+    }
+
+    fn resolve(&self) -> anyhow::Result<(Url, String)> {
         let own =
             self.data_dir.addresses().url.unwrap_or_else(|| format!("http://{DEFAULT_ADDRESS}")).parse::<Url>()?;
         let url = self.url.as_ref().unwrap_or(&own);
@@ -40,7 +52,7 @@ impl Connection {
                 })?
             }
         };
-        Ok(Client::new(url.as_str(), key.trim())?)
+        Ok((url.clone(), key.trim().to_owned()))
     }
 }
 
@@ -67,5 +79,12 @@ mod tests {
         };
         assert!(has_key("http://localhost:9000") && has_key("http://[::1]:8080"));
         assert!(!has_key("https://elsewhere.invalid"));
+    }
+
+    #[test]
+    fn the_sign_in_link_holds_the_key_whole() {
+        let (url, data_dir) = ("http://localhost:9000/v1/".parse().ok(), DataDir { path: "absent".into() });
+        let connection = Connection { url, api_key: Some("a&b#c".into()), data_dir };
+        assert_eq!(connection.sign_in_link().unwrap(), "http://localhost:9000/#key=a%26b%23c");
     }
 }

@@ -1,9 +1,10 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use luthier_client::Client;
+use luthier_engine::Error;
 use luthier_engine::export::{self, Staging};
 use luthier_spec::export::{Export, ExportFormat, ExportRequest};
 use luthier_spec::printable;
@@ -52,7 +53,11 @@ pub async fn run(Args { source, kind, output, format }: Args) -> anyhow::Result<
                 output: output.clone(),
             };
             let show = progress::bytes();
-            export::export(&job, &mut |written, total| show(written, Some(total)))?;
+            let exported = export::export(&job, &mut |written, total| show(written, Some(total)));
+            exported.map_err(|error| match error {
+                Error::Io(error) => anyhow!("The export cannot be written to {}: {error}", output.display()),
+                other => other.into(),
+            })?;
         }
         Found::Remote(client, checkpoint) => fetch(&client, &checkpoint, kind, &output).await?,
     }

@@ -65,6 +65,13 @@ enum Command {
     Projects(projects::Args),
     /// List a service's workers and what their devices are doing
     Workers(workers::Args),
+    /// Print the link that signs in to a service's dashboard. It holds the API key
+    Dashboard {
+        #[command(flatten)]
+        connection: connection::Connection,
+        #[command(flatten)]
+        format: terminal::Format,
+    },
     /// Train a job here, with no server. Run it again to resume
     Train(train::Args),
     /// Check a job and show what would be trained
@@ -111,6 +118,9 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Keys(args) => block_on(keys::run(args)),
         Command::Projects(args) => block_on(projects::run(args)),
         Command::Workers(args) => block_on(workers::run(args)),
+        Command::Dashboard { connection, format } => {
+            connection.sign_in_link().and_then(|url| format.print(&serde_json::json!({"url": url}), &url))
+        }
         Command::Train(args) => block_on(train::run(args)),
         Command::Preview(args) => block_on(preview::run(args)),
         Command::Generate(args) => block_on(generate::run(args)),

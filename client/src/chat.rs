@@ -2,34 +2,23 @@
 
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
-use luthier_spec::chat::{ChatChunk, ChatCompletion, ChatRequest, Model, StreamOptions};
+use luthier_spec::chat::{ChatChunk, ChatRequest, Model, StreamOptions};
 use luthier_spec::wire::ErrorBody;
 use reqwest::Method;
-use serde_json::json;
 
-use crate::{Client, Error, Lines, Result, fetch, lines, list_all, send};
-
-const COMPLETIONS: [&str; 3] = ["v1", "chat", "completions"];
+use crate::{Client, Error, Lines, Result, fetch, lines, send};
 
 impl Client {
-    pub async fn models(&self) -> Result<Vec<Model>> {
-        list_all(|| self.request(Method::GET, &["v1", "models"])).await
-    }
-
     /// By any name that a chat takes.
     pub async fn model(&self, name: &str) -> Result<Model> {
         fetch(|| self.request(Method::GET, &["v1", "models", name])).await
-    }
-
-    pub async fn chat(&self, request: &ChatRequest) -> Result<ChatCompletion> {
-        self.call(Method::POST, &COMPLETIONS, Some(&json!(request))).await
     }
 
     /// The last chunk has the usage. A stream that is cut short ends with an error.
     pub async fn chat_stream(&self, request: &ChatRequest) -> Result<BoxStream<'static, Result<ChatChunk>>> {
         let stream_options = Some(StreamOptions { include_usage: Some(true) });
         let request = ChatRequest { stream: Some(true), stream_options, ..request.clone() };
-        let response = send(self.request(Method::POST, &COMPLETIONS).json(&request)).await?;
+        let response = send(self.request(Method::POST, &["v1", "chat", "completions"]).json(&request)).await?;
         Ok(stream::try_unfold((self.clone(), lines(response)), next_chunk).boxed())
     }
 }

@@ -86,10 +86,6 @@ impl Client {
         fetch(|| self.jobs_request(Method::GET, &[job_id, "exports", id])).await
     }
 
-    pub async fn exports(&self, job_id: &str) -> Result<Vec<Export>> {
-        list_all(|| self.jobs_request(Method::GET, &[job_id, "exports"])).await
-    }
-
     pub(crate) fn jobs_request(&self, method: Method, path: &[&str]) -> RequestBuilder {
         self.request(method, &[&["v1", "fine_tuning", "jobs"], path].concat())
     }

@@ -61,7 +61,10 @@ async fn the_quick_start_gives_an_adapter_that_answers_as_taught_in_peft_and_in_
 async fn assert_taught_in_llama_cpp(workspace: &Workspace, server: &Path, gguf: &str) {
     let socket = workspace.path(&format!("{gguf}.sock"));
     let mut serve = workspace.command(server);
-    let _server = serve.args(["--model", gguf, "--ctx-size", "512", "--log-disable", "--host"]).arg(&socket).start();
+    let _server = serve
+        .args(["--model", gguf, "--threads", "1", "--ctx-size", "512", "--log-disable", "--host"])
+        .arg(&socket)
+        .start();
     let client = reqwest::Client::builder().unix_socket(socket).build().unwrap();
     let is_ready = async || client.get("http://localhost/health").send().await.ok()?.error_for_status().ok();
     eventually("llama.cpp has loaded the model", is_ready).await;

@@ -33,7 +33,8 @@ async fn an_adapter_with_unused_or_missing_tensors_is_refused() {
     let weights = fs::read(start.join(WEIGHTS)).unwrap();
     let last = "layers.2.mlp.down_proj.lora_B";
 
-    let renamings: [(&dyn Fn(String) -> Option<String>, &[&str]); 3] = [
+    type Renaming<'a> = &'a dyn Fn(String) -> Option<String>;
+    let renamings: [(Renaming, &[&str]); 3] = [
         (&|name| Some(name.replace("base_model.model.", "")), &["has no place"]),
         (&|name| Some(name.replace(last, "layers.3.mlp.down_proj.lora_B")), &["layers.3.mlp", "has no place"]),
         (&|name| Some(name).filter(|name| !name.contains(last)), &[last, "is missing"]),
