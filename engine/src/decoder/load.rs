@@ -1,7 +1,8 @@
 //! From a model's files to the device, one projection at a time.
 
 use luthier_kernels::{
-    Backend, Blocks, DType, LinearId, LinearShape, LinearWeights, Matrix, Nf4Matrix, Nf4Scales, Place, Storage,
+    Backend, Blocks, DType, HostMatrix, LinearId, LinearShape, LinearWeights, Matrix, Nf4Matrix, Nf4Scales, Place,
+    Storage,
 };
 use luthier_spec::Finding;
 use xxhash_rust::xxh3::Xxh3;
@@ -35,7 +36,7 @@ impl Frozen {
         host_embedding: bool,
     ) -> Result<Self> {
         // Stored fingerprints depend on the order in which the tensors are read.
-        let mut loader = Loader { backend, model, source, hash: Xxh3::new() };
+        let mut loader = Loader { backend, model, source, hash: Xxh3::new(), mean_row: Vec::new() };
         let (embedding, head) = loader.tables(host_embedding)?;
         let layers = (adapter.layers.iter().enumerate()).map(|(layer, shapes)| loader.layer(layer, shapes));
         let layers = layers.collect::<Result<_>>()?;
@@ -61,6 +62,8 @@ struct Loader<'a> {
     model: &'a Architecture,
     source: &'a dyn TensorSource,
     hash: Xxh3,
+    /// Empty, or what was taken out of every row of the embedding, for the learned positions to put back.
+    mean_row: Vec<f32>,
 }
 
 impl Loader<'_> {
@@ -92,6 +95,9 @@ impl Loader<'_> {
         let own = own.filter(|own| !tied || own.matrix().bytes != table.matrix().bytes);
         let bias = model.head_bias.then(|| self.vector(&head, "bias", model.vocabulary)).transpose()?;
         let act = self.backend.precision().activation();
+        let is_rounded = table.matrix().dtype == DType::F32 && act != DType::F32;
+        let table =
+            if is_rounded && own.is_none() && model.names.positions.is_some() { self.centre(table) } else { table };
         let mut load = |table: Tensor, bias| {
             self.backend
                 .load_linear(&table_shape(model), LinearWeights { blocks: Blocks::Float(&[table.matrix()]), bias })
@@ -105,10 +111,26 @@ impl Loader<'_> {
         })
     }
 
+    /// GPT-2's rows have a large part in common, which meets the outliers of its last norm in logits of about -100. A
+    /// softmax does not see that part, but 16 bits spend their precision on it.
+    fn centre(&mut self, table: Tensor) -> Tensor {
+        let HostMatrix { rows, cols, .. } = table.matrix();
+        let mut values = table.matrix().to_f32();
+        drop(table);
+        self.mean_row = vec![0.0; cols];
+        for row in values.chunks(cols) {
+            self.mean_row.iter_mut().zip(row).for_each(|(mean, value)| *mean += value / rows as f32);
+        }
+        values.iter_mut().zip(self.mean_row.iter().cycle()).for_each(|(value, mean)| *value -= mean);
+        Tensor::from_f32(rows, cols, &values)
+    }
+
     fn learned_positions(&mut self, name: &str, positions: usize) -> Result<Matrix> {
         let Architecture { context, width, .. } = *self.model;
         let (table, rows) = (self.read(&self.model.path(name), "weight", &[context, width])?, positions.min(context));
-        self.constant(&table.matrix().slice_rows(0..rows).to_f32(), rows)
+        let mut values = table.matrix().slice_rows(0..rows).to_f32();
+        values.iter_mut().zip(self.mean_row.iter().cycle()).for_each(|(value, mean)| *value += mean);
+        self.constant(&values, rows)
     }
 
     fn rope_tables(&mut self, rotary: &Rotary, positions: usize) -> Result<Vec<Matrix>> {
