@@ -7,7 +7,7 @@ use luthier_kernels::{DType, Nonlinearity};
 use luthier_spec::Finding;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Architecture, Names, Norms, PerProjection, Ready4Bit, Rotary};
 
@@ -156,6 +156,7 @@ impl Config {
 
     /// A decoder in Llama's style, with full attention, and as yet no positions or modules.
     pub fn common(&self) -> Result<Architecture, Finding> {
+        self.require(json!({"is_causal": true}))?;
         let layers = self.size("num_hidden_layers")?;
         if layers > MAX_LAYERS {
             return Err(unsupported(format!("{layers} layers"), &format!("{MAX_LAYERS} or fewer")));

@@ -40,6 +40,7 @@ fn settings_of_a_model_are_never_ignored() {
         ("llama", "num_attention_heads", json!(0), "num_attention_heads"),
         ("llama", "num_key_value_heads", json!(3), "not a multiple of num_key_value_heads"),
         ("qwen2", "layer_types", json!(["linear_attention", "full_attention"]), "linear_attention"),
+        ("qwen3", "is_causal", json!(false), "`is_causal: false`"),
         ("phi", "qk_layernorm", json!(true), "`qk_layernorm: true`"),
         ("mpt", "attn_config", json!({"clip_qkv": 6}), "`clip_qkv: 6`"),
         ("mpt", "attn_config", json!({"alibi": false}), "`alibi: false`"),
