@@ -52,6 +52,14 @@ impl Identity {
         self.0.insert(WEIGHTS.into(), json!(format!("{fingerprint:032x}")));
     }
 
+    pub fn is_dpo(&self) -> bool {
+        self.0.get("method.type").is_some_and(|method| method == "dpo")
+    }
+
+    pub fn has_init_adapter(&self) -> bool {
+        self.0.get("init_adapter").is_some_and(|digest| !digest.is_null())
+    }
+
     /// The names of what differs.
     pub fn changes_since(&self, earlier: &Self) -> Vec<&str> {
         let changed = self.0.iter().filter(|(name, value)| earlier.0.get(*name).is_some_and(|before| before != *value));
@@ -60,7 +68,7 @@ impl Identity {
 
     /// The same for a job that takes its adapter from another's checkpoint. Only DPO still reads `init_adapter` then.
     pub fn changes_since_origin(&self, origin: &Self) -> Vec<&str> {
-        let is_dpo = self.0["method.type"] == "dpo";
+        let is_dpo = self.is_dpo();
         let matters =
             |name: &&str| !name.starts_with("lora.") && *name != "resume_from" && (is_dpo || *name != "init_adapter");
         self.changes_since(origin).into_iter().filter(matters).collect()

@@ -68,6 +68,25 @@ impl Origin {
         Learned { parameters: self.parameters().to_vec(), moments }
     }
 
+    /// For a DPO job without `init_adapter`, whose reference would be the base model.
+    pub fn check_base_is_reference(&self) -> std::result::Result<(), Finding> {
+        let (is_supervised, had_adapter) = match self {
+            Self::Luthier(_, snapshot) => {
+                (!snapshot.progress.identity.is_dpo(), snapshot.progress.identity.has_init_adapter())
+            }
+            Self::Trainer(_) => (false, false),
+        };
+        let (cause, remedy) = if is_supervised {
+            ("is of a supervised run", "Give the folder as `init_adapter` instead of `resume_from`.")
+        } else if had_adapter {
+            ("was trained against a starting adapter", "Give that run's `init_adapter` too.")
+        } else {
+            return Ok(());
+        };
+        let message = format!("the checkpoint {cause}, and this job would take the base model as DPO's reference");
+        Err(Finding::error("missing_reference", message, remedy).param("init_adapter"))
+    }
+
     /// The checkpoint, if it was made with the same settings and data, so that training can go on bit for bit.
     pub fn of_same_job(&self, identity: &Identity) -> Option<&Snapshot> {
         let Self::Luthier(_, snapshot) = self else { return None };

@@ -123,6 +123,9 @@ impl Adapter {
             }
             spec.lora = lora.clone();
         }
+        if spec.method.kind == MethodType::Dpo && start.is_none() {
+            origin.iter().try_for_each(Origin::check_base_is_reference)?;
+        }
         let mut warnings = Vec::new();
         if spec.method.kind == MethodType::Dpo && spec.lora.dropout > 0.0 {
             let message = format!("DPO trains without the LoRA dropout of {}, as TRL does", spec.lora.dropout);

@@ -11,7 +11,7 @@ use crate::resume::assert_resumes_exactly;
 use crate::support::{Recording, copy_of, cpu, edit_json, input, job, recipe_file, tensors};
 
 /// Three steps of four pairs from the fixture's adapter. The third meets the first's pairs again.
-fn dpo_job() -> Job {
+pub fn dpo_job() -> Job {
     let spec = JobSpec::from_yaml(&std::fs::read_to_string(recipe_file("dpo.json")).unwrap()).unwrap();
     Job { training_files: vec![input(&recipe_file(&spec.training_file))], spec, ..job("llama") }
 }
@@ -105,4 +105,19 @@ fn a_run_stopped_in_any_epoch_ends_in_the_same_adapter() {
     job.spec.evaluation.holdout = Some(0.2);
     job.spec.checkpoint.every_steps = None;
     assert_resumes_exactly(&job, 7);
+}
+
+#[test]
+fn a_checkpoint_goes_on_only_against_its_own_reference() {
+    let run = |job: &Job| Recording::of(job, cpu(Precision::F32), &TrainOptions::default());
+    let from = |run: &Recording, job: Job| Job { resume_from: Some(run.checkpoint(1).into()), ..job };
+    let from_base = || Job { init_adapter: None, ..dpo_job() };
+    for job in [dpo_job(), from_base()] {
+        let first = run(&job);
+        assert_eq!(run(&from(&first, job)).metrics, first.metrics[1..]);
+    }
+    for (first, cause) in [(dpo_job(), "against a starting adapter"), (job("llama"), "of a supervised run")] {
+        let error = preflight(from(&run(&first), from_base())).err().unwrap().to_string();
+        assert!(error.contains(cause) && error.contains("init_adapter"), "{error}");
+    }
 }
