@@ -118,10 +118,11 @@ impl<'a> Run<'a> {
         self.progress.is_best()
     }
 
-    /// The best step, once `early_stopping_patience` evaluations in a row have not bettered it.
+    /// The best step, once `early_stopping_patience` evaluations in a row have not bettered it and steps are left.
     pub fn out_of_patience(&self) -> Option<u64> {
         let (best, patience) = (self.progress.best, self.prepared.job.spec.evaluation.early_stopping_patience?);
-        best.step.filter(|_| best.stale_evaluations >= patience)
+        let is_early = self.finished_steps() < self.prepared.schedule.total_steps();
+        best.step.filter(|_| is_early && best.stale_evaluations >= patience)
     }
 
     pub fn checkpoint(&mut self) -> Result<Checkpoint> {

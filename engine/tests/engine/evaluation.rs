@@ -94,6 +94,12 @@ fn a_run_out_of_patience_ends_with_its_best_checkpoint() {
         assert_eq!(resumed.run(&job, cpu(Precision::F32), &options).unwrap().stopped_early, Some(best));
         assert_eq!(resumed.metrics.len(), steps);
     }
+
+    // A service tells an early stop by the steps that were left, so with none left it must not be one.
+    (job.spec.hyperparameters.learning_rate, job.spec.hyperparameters.max_steps) = (0.0, Some(8));
+    let mut whole = Recording::default();
+    assert_eq!(whole.run(&job, cpu(Precision::F32), &TrainOptions::default()).unwrap().stopped_early, None);
+    assert_eq!((whole.state()["progress"]["stale_evaluations"].as_u64(), whole.notices.len()), (Some(3), 0));
 }
 
 #[test]
