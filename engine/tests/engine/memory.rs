@@ -1,12 +1,16 @@
 //! The memory plan gives up speed step by step, and never the result.
 
+use std::path::Path;
+
 use luthier_emulator::Emulator;
 use luthier_engine::{Error, Job, Plan, TrainOptions, preflight};
 use luthier_kernels::{Backend, Place, Precision};
-use luthier_spec::Quantization;
 use luthier_spec::device::{DeviceClass, DeviceProfile};
+use luthier_spec::{Optimizer, Quantization};
+use serde_json::{Value, json};
 
-use crate::support::{Recording, copy_of, cpu, fixture, job, job_in};
+use crate::dpo::dpo_job;
+use crate::support::{Recording, copy_of, cpu, edit_json, fixture, input, job, job_in};
 
 fn plan(run: &Recording) -> Plan {
     serde_json::from_value(run.state()["progress"]["plan"].clone()).unwrap()
@@ -72,6 +76,50 @@ fn an_embedding_on_the_host_changes_no_bit() {
     assert!(!plan(&roomy).host_embedding && plan(&tight).host_embedding && tight.adapter() == roomy.adapter());
 }
 
+/// One step in nf4 with 8-bit moments, validation and samples: under a T4's smallest plan, and on the CPU in f32.
+fn assert_the_smallest_plan_changes_only_rounding(mut job: Job, folder: &Path, [training, validation]: [Value; 2]) {
+    let file = |name: &str, row: Value| {
+        std::fs::write(folder.join(name), row.to_string()).unwrap();
+        vec![input(&folder.join(name))]
+    };
+    (job.training_files, job.validation_files) = (file("long.jsonl", training), file("short.jsonl", validation));
+    job.spec.quantization = Quantization::Nf4;
+    (job.spec.hyperparameters.optimizer, job.spec.hyperparameters.max_steps) = (Optimizer::Adamw8bit, Some(1));
+    (job.spec.evaluation.sample_prompts, job.spec.evaluation.sample_max_tokens) = (vec!["Hi".into()], 2);
+    let roomy = Recording::of(&job, cpu(Precision::F32), &TrainOptions::default());
+
+    let card = || Emulator::new(75).backend(Precision::F16);
+    let within = |limit: usize| TrainOptions { memory_limit: Some(limit), ..TrainOptions::default() };
+    let planned = |limit: usize| {
+        let mut probe = Recording { stop_at_poll: Some(1), ..Recording::default() };
+        probe.run(&job, card(), &within(limit)).ok().map(|_| planned_bytes(&probe))
+    };
+    let least = std::iter::successors(planned(usize::MAX), |bytes| planned(bytes - 1)).last().unwrap();
+    let tight = Recording::of(&job, card(), &within(least));
+    assert!(plan(&tight).offload && plan(&tight).mlp_rows.is_some(), "{:?}", plan(&tight));
+
+    assert_eq!(tight.samples, roomy.samples);
+    let (tight, roomy) = (&tight.metrics[0], &roomy.metrics[0]);
+    let valid = tight.valid_loss.unwrap() - roomy.valid_loss.unwrap();
+    let differences = [tight.train_loss - roomy.train_loss, valid, tight.grad_norm / roomy.grad_norm - 1.0];
+    assert!(differences.iter().all(|difference| difference.abs() < 5e-3), "{tight:?} against {roomy:?}");
+}
+
+#[test]
+fn dropout_and_samples_work_under_the_smallest_plan() {
+    let copy = copy_of("llama");
+    edit_json(&copy.path().join("start/adapter_config.json"), |config| config["lora_dropout"] = 0.25.into());
+    let rows = [140, 14].map(|end| json!({"input_ids": Vec::from_iter(10..end)}));
+    assert_the_smallest_plan_changes_only_rounding(job_in(copy.path()), copy.path(), rows);
+}
+
+#[test]
+fn dpo_works_under_the_smallest_plan() {
+    let pairs =
+        [10, 1].map(|n| json!({"prompt": "Wood? ", "chosen": "Spruce. ".repeat(n), "rejected": "Tin. ".repeat(n)}));
+    assert_the_smallest_plan_changes_only_rounding(dpo_job(), tempfile::tempdir().unwrap().path(), pairs);
+}
+
 #[test]
 fn a_card_that_runs_out_of_memory_gets_a_smaller_plan() {
     let roomy = Recording::of(&short_job(), Emulator::new(80).backend(Precision::Bf16), &TrainOptions::default());
@@ -102,7 +150,7 @@ fn a_card_that_others_have_filled_is_worth_waiting_for() {
 #[test]
 fn the_step_after_an_evaluation_that_ran_out_of_memory_fits_the_smaller_plan() {
     let copy = copy_of("llama");
-    let row = |first: u32| serde_json::json!({"input_ids": Vec::from_iter(first..first + 20)}).to_string();
+    let row = |first: u32| json!({"input_ids": Vec::from_iter(first..first + 20)}).to_string();
     std::fs::write(copy.path().join("rows.jsonl"), [10, 50, 90].map(row).join("\n")).unwrap();
     let mut job = job_in(copy.path());
     job.validation_files = job.training_files.clone();
@@ -124,7 +172,7 @@ fn card(class: DeviceClass, gib: u64) -> DeviceProfile {
 fn full_size_job(model: &str, tokens: u32) -> (tempfile::TempDir, Job) {
     let copy = copy_of("llama");
     std::fs::copy(fixture("full-size").join(format!("{model}.json")), copy.path().join("config.json")).unwrap();
-    let row = serde_json::json!({"input_ids": Vec::from_iter((0..tokens).map(|at| 3 + at % 200))});
+    let row = json!({"input_ids": Vec::from_iter((0..tokens).map(|at| 3 + at % 200))});
     std::fs::write(copy.path().join("rows.jsonl"), row.to_string()).unwrap();
     let mut job = Job { init_adapter: None, ..job_in(copy.path()) };
     job.spec.data.overlong = Some(luthier_spec::Overlong::Truncate);
