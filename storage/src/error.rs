@@ -39,17 +39,25 @@ impl From<object_store::Error> for Error {
 impl Error {
     /// Users read this in their jobs' events, so it holds the root cause alone. Paths and URLs go to the log.
     pub(crate) fn store_failure(error: &(dyn std::error::Error + 'static)) -> Self {
-        tracing::warn!("storage failed: {error}");
+        tracing::warn!("storage failed: {}", without_body(error));
         let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
         let kind = root.downcast_ref().map(io::Error::kind);
         // object_store keeps a bucket's status code only in the text.
         if matches!(kind, Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
             || error.to_string().contains("507 Insufficient Storage")
         {
-            return Self::Full(root.to_string());
+            return Self::Full(without_body(root));
         }
-        Self::Unavailable(format!("storage failed: {root}"))
+        Self::Unavailable(format!("storage failed: {}", without_body(root)))
     }
+}
+
+/// Of a bucket's XML reply, keeps only the code. The rest may repeat the request's session token or key id.
+fn without_body(error: &dyn std::error::Error) -> String {
+    let text = error.to_string();
+    let Some((head, body)) = text.split_once('<') else { return text };
+    let code = body.split_once("<Code>").and_then(|(_, rest)| rest.split('<').next());
+    format!("{head}{}", code.unwrap_or_default())
 }
 
 /// Byte streams carry `io::Error`s; these two conversions let an `Error` pass through one unchanged.
@@ -65,5 +73,17 @@ impl From<Error> for io::Error {
             Error::Io(error) => error,
             other => Self::other(other),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_buckets_refusal_is_told_by_its_code_alone() {
+        let reply = "400 Bad Request: <Error><Code>ExpiredToken</Code><Token-0>secret</Token-0></Error>";
+        let error = Error::from(object_store::Error::Generic { store: "S3", source: reply.into() });
+        assert_eq!(error.to_string(), "storage failed: 400 Bad Request: ExpiredToken");
     }
 }
