@@ -39,7 +39,8 @@ struct Header {
 /// A name for the tokens that `settings` make of `files`. Another build may make others, so it enters too.
 pub fn key(settings: &str, files: &[InputFile]) -> io::Result<String> {
     let program = fs::metadata(std::env::current_exe()?)?;
-    let mut key = Sha256::new().chain_update(format!("{:?}", (program.len(), program.modified()?, settings)));
+    let build = (env!("CARGO_PKG_VERSION"), program.len(), program.modified()?);
+    let mut key = Sha256::new().chain_update(format!("{:?}", (build, settings)));
     for InputFile { path, name, slice } in files {
         let mut content = Sha256::new();
         each_chunk(File::open(path)?, |chunk| content.update(chunk))?;

@@ -1,6 +1,7 @@
 //! Parquet, a page at a time.
 
 use std::fs::File;
+use std::io::{self, Read};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
@@ -10,15 +11,15 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use serde_json::Value;
 
-use super::source::expands_too_far;
+use super::source::{decompressed, expands_too_far};
 use super::{Content, Row, Sink, too_large, unreadable};
 use crate::limits;
 
 pub const MAGIC: &str = "PAR1";
 
 pub fn read(path: &Path, sink: Sink) -> Result<(), Finding> {
-    let file = File::open(path).map_err(unreadable)?;
-    let limit = limits::expanded_bytes(file.metadata().map_err(unreadable)?.len());
+    let limit = limits::expanded_bytes(path.metadata().map_err(unreadable)?.len());
+    let file = open(path, limit).map_err(unreadable)?;
     let reader = guarded(|| SerializedFileReader::new(file))?;
     let pages = reader.metadata().row_groups().iter().map(|group| group.total_byte_size() as u64);
     if pages.fold(0, u64::saturating_add) > limit {
@@ -43,7 +44,17 @@ pub fn read(path: &Path, sink: Sink) -> Result<(), Finding> {
     Ok(())
 }
 
-/// None unless the file is Parquet.
+/// Parquet is read from its end, so a file that is compressed as a whole is first expanded into a temporary one.
+fn open(path: &Path, limit: u64) -> io::Result<File> {
+    let Some(bytes) = decompressed(path)? else { return File::open(path) };
+    let mut file = tempfile::tempfile()?;
+    if io::copy(&mut bytes.take(limit + 1), &mut file)? > limit {
+        return Err(io::Error::other(expands_too_far(limit)));
+    }
+    Ok(file)
+}
+
+/// None unless the file is bare Parquet.
 pub fn row_count(path: &Path) -> Option<u64> {
     let file = File::open(path).ok()?;
     guarded(|| SerializedFileReader::new(file)).ok()?.metadata().file_metadata().num_rows().try_into().ok()

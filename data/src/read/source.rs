@@ -24,13 +24,10 @@ pub struct Source {
 
 impl Source {
     pub fn open(path: &Path) -> io::Result<Self> {
-        let file = File::open(path)?;
-        let limit = limits::expanded_bytes(file.metadata()?.len());
-        let mut file = BufReader::new(file);
-        let bytes: Box<dyn Read> = match file.fill_buf()? {
-            start if start.starts_with(GZIP) => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
-            start if start.starts_with(ZSTD) => Box::new(zstd::Decoder::with_buffer(file)?),
-            _ => Box::new(file),
+        let limit = limits::expanded_bytes(path.metadata()?.len());
+        let bytes = match decompressed(path)? {
+            Some(bytes) => bytes,
+            None => Box::new(File::open(path)?),
         };
         let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
         let mut text = LineEnds { inner: decoded, after_return: false, read: 0, limit };
@@ -41,6 +38,16 @@ impl Source {
             text: BufReader::with_capacity(1 << 16, Box::new(Cursor::new(head).chain(text))),
         })
     }
+}
+
+/// None unless the file is compressed.
+pub fn decompressed(path: &Path) -> io::Result<Option<Box<dyn Read>>> {
+    let mut file = BufReader::new(File::open(path)?);
+    Ok(match file.fill_buf()? {
+        start if start.starts_with(GZIP) => Some(Box::new(flate2::bufread::MultiGzDecoder::new(file))),
+        start if start.starts_with(ZSTD) => Some(Box::new(zstd::Decoder::with_buffer(file)?)),
+        _ => None,
+    })
 }
 
 pub fn expands_too_far(limit: u64) -> Finding {

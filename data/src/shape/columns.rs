@@ -4,16 +4,14 @@ use chrono::NaiveDate;
 use luthier_spec::{Columns, Finding};
 use minijinja::{Environment, ErrorKind, UndefinedBehavior, Value};
 
-use super::fields::{Field, Fields, normalise};
-use super::{
-    ANSWER, BOOKKEEPING, CHOSEN, Example, LABELS, MESSAGES, REJECTED, SYSTEM, TEXT, is_for_training, is_metadata,
-};
+use super::Example;
+use super::fields::{Fields, normalise};
 use crate::conversation::{Conversation, Message, Role};
 use crate::report::{invalid_row, quote, quote_all};
 use crate::template::{jinja, too_much_work};
 
 /// The variable that holds every column by its exact name, for names that Jinja cannot spell.
-const ROW: &str = "row";
+pub const ROW: &str = "row";
 
 pub struct Mapping {
     jinja: Environment<'static>,
@@ -51,7 +49,6 @@ impl Mapping {
             }
             variables.extend(names.into_iter().map(|name| (name.clone(), normalise(&name))));
         }
-        variables.retain(|(name, _)| jinja.globals().all(|(global, _)| global != name));
         variables.sort();
         Ok(Self { jinja, variables })
     }
@@ -98,6 +95,9 @@ impl Mapping {
         for (name, key) in &self.variables {
             let found = if let Some(json) = fields.read(key) {
                 value(json)
+            } else if self.jinja.globals().any(|(global, _)| global == name) {
+                // A column may be named `range` or `namespace`. Where none is, Jinja's function is meant.
+                continue;
             } else if name == ROW {
                 let all = Value::from_pairs(fields.iter().map(|field| (field.name.trim(), value(&field.value))));
                 let sources: String =
@@ -130,70 +130,4 @@ fn check_parts(given: &[&str], pairs: bool) -> Result<(), Finding> {
     };
     let message = format!("data.columns has [{}], which do not make a row for this job", given.join(", "));
     Err(Finding::error("invalid_columns", message, remedy).param("data.columns"))
-}
-
-/// A mapping to paste, guessed from the columns' names and order.
-pub fn remedy(fields: &Fields) -> String {
-    if fields.names(MESSAGES) || fields.names(&["input_ids"]) {
-        return "Give each row a filled list of messages that holds all that should be trained, and remove the rest."
-            .into();
-    }
-    let mut columns: Vec<&Field> = fields.iter().filter(|field| !BOOKKEEPING.contains(&&*field.key)).take(12).collect();
-    if columns.iter().filter(|field| !is_metadata(&field.key)).count() > 1 || !fields.names(LABELS) {
-        columns.retain(|field| !is_metadata(&field.key));
-    }
-    let system = system_setting(&mut columns);
-    let named_answer = remove(&mut columns, ANSWER).or_else(|| remove(&mut columns, LABELS));
-    if named_answer.is_some() && columns.iter().any(|field| is_for_training(&field.key)) {
-        columns.retain(|field| is_for_training(&field.key));
-    }
-    let Some(answer) = named_answer.or_else(|| columns.pop()) else {
-        return "Give each row `messages`, or `prompt` and `completion`, or `text`.".into();
-    };
-    let as_text = |field| format!("`data: {{columns: {{text: {}}}}}`", template(&[field]));
-    if columns.is_empty() {
-        return format!("Add the missing column, or train on this one as raw text with {}.", as_text(answer));
-    }
-    let (prompt, completion) = (template(&columns), template(&[answer]));
-    let mapping = format!("`data: {{columns: {{{system}prompt: {prompt}, completion: {completion}}}}}`");
-    let raw = fields.iter().find(|field| TEXT.contains(&&*field.key));
-    let raw = raw.map(|field| format!("; or train on the raw text alone with {}", as_text(field))).unwrap_or_default();
-    format!("Say in the spec what the columns mean, such as {mapping}{raw}.")
-}
-
-/// The same for DPO. Answers that have no telling names are taken to be the last two columns.
-pub fn pair_remedy(fields: &Fields) -> String {
-    let is_text = |field: &&Field| field.value.is_string() && !is_metadata(&field.key);
-    let mut columns: Vec<&Field> = fields.iter().filter(is_text).take(12).collect();
-    let system = system_setting(&mut columns);
-    let (chosen, rejected) = (remove(&mut columns, CHOSEN), remove(&mut columns, REJECTED));
-    match (rejected.or_else(|| columns.pop()), chosen.or_else(|| columns.pop())) {
-        (Some(rejected), Some(chosen)) if !columns.is_empty() => {
-            let (prompt, chosen, rejected) = (template(&columns), template(&[chosen]), template(&[rejected]));
-            let mapping = format!("{system}prompt: {prompt}, chosen: {chosen}, rejected: {rejected}");
-            format!("Say in the spec what the columns mean, such as `data: {{columns: {{{mapping}}}}}`.")
-        }
-        _ => "Give each row `prompt`, `chosen` and `rejected`, or set `method: {type: supervised}`.".into(),
-    }
-}
-
-fn remove<'a>(columns: &mut Vec<&'a Field>, keys: &[&str]) -> Option<&'a Field> {
-    let index = keys.iter().find_map(|key| columns.iter().position(|field| field.key == *key))?;
-    Some(columns.remove(index))
-}
-
-fn system_setting(columns: &mut Vec<&Field>) -> String {
-    remove(columns, SYSTEM).map(|field| format!("system: {}, ", template(&[field]))).unwrap_or_default()
-}
-
-/// A quoted YAML string that joins the columns.
-fn template(columns: &[&Field]) -> String {
-    let expression = |field: &&Field| {
-        if field.key.is_ascii() && field.key.starts_with(char::is_alphabetic) {
-            format!("{{{{ {} }}}}", field.key)
-        } else {
-            format!("{{{{ {ROW}[{}] }}}}", serde_json::Value::from(field.name.trim()))
-        }
-    };
-    serde_json::Value::from(columns.iter().map(expression).collect::<Vec<_>>().join("\n\n")).to_string()
 }

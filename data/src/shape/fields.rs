@@ -3,6 +3,7 @@
 use luthier_spec::Finding;
 use serde_json::{Map, Value};
 
+use super::BOOKKEEPING;
 use crate::report::{invalid_row, quote};
 
 pub struct Field {
@@ -22,6 +23,15 @@ pub fn normalise(name: &str) -> String {
     if key.is_empty() { name.trim().to_owned() } else { key }
 }
 
+pub fn is_filled(value: &Value) -> bool {
+    match value {
+        Value::Null => false,
+        Value::String(text) => !text.trim().is_empty(),
+        Value::Array(items) => !items.is_empty(),
+        _ => true,
+    }
+}
+
 impl Field {
     fn new((name, value): (String, Value)) -> Self {
         Self { key: normalise(&name), name, value, used: false }
@@ -29,13 +39,13 @@ impl Field {
 
     /// Tables give every row every column, so an empty field counts as absent.
     fn is_available(&self) -> bool {
-        !self.used
-            && match &self.value {
-                Value::Null => false,
-                Value::String(text) => !text.trim().is_empty(),
-                Value::Array(items) => !items.is_empty(),
-                _ => true,
-            }
+        !self.used && is_filled(&self.value)
+    }
+
+    /// A column without a name is pandas' index only if it holds numbers.
+    pub fn is_bookkeeping(&self) -> bool {
+        let is_word = || self.value.as_str().is_some_and(|text| text.trim().parse::<u64>().is_err());
+        BOOKKEEPING.contains(&&*self.key) && !(self.key.is_empty() && is_word())
     }
 
     fn wrong_type(&self, expected: &str) -> Finding {
@@ -84,6 +94,10 @@ impl Fields {
         Some(&field.value)
     }
 
+    pub fn get_mut(&mut self, keys: &[&str]) -> Option<&mut Field> {
+        self.find(keys).map(|index| &mut self.0[index])
+    }
+
     pub fn take_text(&mut self, keys: &[&str]) -> Result<Option<String>, Finding> {
         let Some(field) = self.take(keys) else { return Ok(None) };
         match field.value.take() {
@@ -114,9 +128,9 @@ impl Fields {
     }
 
     fn take(&mut self, keys: &[&str]) -> Option<&mut Field> {
-        let index = self.find(keys)?;
-        self.0[index].used = true;
-        Some(&mut self.0[index])
+        let field = self.get_mut(keys)?;
+        field.used = true;
+        Some(field)
     }
 
     fn find(&self, keys: &[&str]) -> Option<usize> {

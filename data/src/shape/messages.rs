@@ -3,6 +3,7 @@
 use luthier_spec::Finding;
 use serde_json::{Map, Value};
 
+use super::fields::is_filled;
 use crate::conversation::{Conversation, Message, Role, ToolCall};
 use crate::limits;
 use crate::report::{invalid_row, quote};
@@ -22,6 +23,10 @@ pub fn parse(list: Vec<Value>) -> Result<Vec<Message>, Finding> {
 
 pub fn is_answer(value: &Value) -> bool {
     message(value.clone()).is_ok_and(|message| message.role == Role::Assistant)
+}
+
+pub fn are_messages(value: &Value) -> bool {
+    value.as_array().is_some_and(|list| list.iter().all(|item| message(item.clone()).is_ok()))
 }
 
 pub fn check(conversation: &Conversation, notes: &mut Vec<Finding>) -> Result<(), Finding> {
@@ -61,6 +66,21 @@ fn take(object: &mut Map<String, Value>, names: &[&str]) -> Option<Value> {
     names.iter().filter_map(|name| object.shift_remove(*name)).reduce(|first, _| first)
 }
 
+/// The same for what is trained: a name that holds nothing gives way, and two that differ are an error.
+fn take_trained(object: &mut Map<String, Value>, names: &[&str]) -> Result<Option<Value>, Finding> {
+    let mut taken: Option<(&str, Value)> = None;
+    for (name, value) in names.iter().filter_map(|name| Some((*name, object.shift_remove(*name)?))) {
+        match taken.as_ref().filter(|(_, first)| is_filled(first)) {
+            None => taken = Some((name, value)),
+            Some((other, first)) if is_filled(&value) && value != *first => {
+                return Err(invalid(format!("has both `{other}` and `{name}`"), "Keep one of them"));
+            }
+            Some(_) => {}
+        }
+    }
+    Ok(taken.map(|(_, value)| value))
+}
+
 fn message(value: Value) -> Result<Message, Finding> {
     const SHAPE: &str = r#"Write each message as {"role": ..., "content": ...}"#;
     let Value::Object(mut object) = value else { return Err(invalid("is not an object", SHAPE)) };
@@ -77,16 +97,16 @@ fn message(value: Value) -> Result<Message, Finding> {
         _ => return Err(invalid(format!("has the role {}", quote(&speaker)), "Use system, user, assistant or tool")),
     };
 
-    let content = take(&mut object, &["content", "value", "refusal"]);
+    let content = take_trained(&mut object, &["content", "value", "refusal"])?;
     let (content, calls) = match speaker.as_str() {
         "function_call" => (None, content),
-        _ => (content, take(&mut object, &["tool_calls", "function_call"])),
+        _ => (content, take_trained(&mut object, &["tool_calls", "function_call"])?),
     };
     let calls = calls.map(tool_calls).transpose()?.unwrap_or_default();
     if content.is_none() && calls.is_empty() {
         return Err(invalid("has no content", SHAPE));
     }
-    let reasoning = take(&mut object, &["reasoning_content", "thinking", "reasoning"]);
+    let reasoning = take_trained(&mut object, &["reasoning_content", "thinking", "reasoning"])?;
     let weighted = match take(&mut object, &["weight", "train", "loss"]) {
         None => true,
         Some(Value::Bool(weighted)) => weighted,
@@ -138,7 +158,22 @@ fn tool_call(call: Value) -> Result<ToolCall, Finding> {
     if !arguments.is_object() {
         return Err(invalid("has tool arguments that are not a JSON object", SHAPE));
     }
+    if has_rounded_integer(&arguments) {
+        return Err(invalid("has a tool argument with more digits than 64 bits hold", "Write it as a string"));
+    }
     Ok(ToolCall { id: call.get("id").filter(|id| !id.is_null()).cloned(), name, arguments })
+}
+
+/// An integer past 64 bits is read as a float. One that was written as a float, such as 6.022e23, has few digits.
+fn has_rounded_integer(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.iter().any(has_rounded_integer),
+        Value::Object(fields) => fields.values().any(has_rounded_integer),
+        _ => value
+            .as_f64()
+            .filter(|_| value.is_f64())
+            .is_some_and(|number| number.abs() >= i64::MAX as f64 && format!("{number:.11e}").parse() != Ok(number)),
+    }
 }
 
 fn parsed(value: Value, what: &str) -> Result<Value, Finding> {

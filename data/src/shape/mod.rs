@@ -5,6 +5,8 @@ mod fields;
 mod messages;
 mod pairs;
 mod ready;
+mod remedy;
+mod spelled;
 
 use chrono::NaiveDate;
 use luthier_spec::{Finding, JobSpec, MethodType};
@@ -15,7 +17,7 @@ use crate::dataset::Tokens;
 use crate::limits;
 use crate::report::{invalid_row, quote, quote_all};
 use columns::Mapping;
-use fields::{Fields, normalise};
+use fields::{Field, Fields, normalise};
 
 // Field names, by what they hold. The first that a row has is used.
 const MESSAGES: &[&str] = &["messages", "conversations", "conversation"];
@@ -78,6 +80,9 @@ impl Shapes {
 
     pub fn recognise(&self, row: Vec<(String, Value)>, notes: &mut Vec<Finding>) -> Result<Example, Finding> {
         let mut fields = Fields::new(row)?;
+        if self.mapping.is_none() {
+            spelled::parse_messages(&mut fields, self.pairs, notes)?;
+        }
         let example = match &self.mapping {
             Some(mapping) => mapping.apply(&mut fields)?,
             None if self.pairs && (fields.names(CHOSEN) || fields.names(REJECTED)) => pairs::pair(&mut fields, notes)?,
@@ -97,16 +102,14 @@ impl Shapes {
     }
 
     fn check_unused(&self, fields: &Fields, example: &Example, notes: &mut Vec<Finding>) -> Result<(), Finding> {
-        let unused: Vec<_> = fields
-            .unused()
-            .filter(|field| !BOOKKEEPING.contains(&&*field.key) && !repeats(&field.value, example))
-            .collect();
+        let unused: Vec<_> =
+            fields.unused().filter(|field| !field.is_bookkeeping() && !repeats(&field.value, example)).collect();
         // Beside raw text, any other column may be the label that the user wants to teach.
         let raw_text = matches!(example, Example::Text(_));
-        let meant = unused.iter().find(|field| (raw_text && !is_metadata(&field.key)) || is_for_training(&field.key));
+        let meant = unused.iter().find(|field| (raw_text && !is_metadata(field)) || is_for_training(&field.key));
         if let Some(field) = meant.filter(|_| self.mapping.is_none()) {
             let message = format!("{} looks meant for training, and would be ignored", quote(&field.name));
-            let remedy = if self.pairs { columns::pair_remedy(fields) } else { columns::remedy(fields) };
+            let remedy = if self.pairs { remedy::for_pair(fields) } else { remedy::for_row(fields) };
             return Err(Finding::error("unused_column", message, remedy).param("data.columns"));
         }
         if !unused.is_empty() {
@@ -131,7 +134,7 @@ pub fn request(messages: &Value, tools: Option<&Value>) -> Result<Conversation, 
 fn not_a_pair(fields: &Fields) -> Finding {
     let names = quote_all(fields.iter().map(|field| &*field.name));
     let message = format!("The job's method is dpo, and the fields {names} are not a preference pair");
-    Finding::error("not_a_pair", message, columns::pair_remedy(fields)).param("data.columns")
+    Finding::error("not_a_pair", message, remedy::for_pair(fields)).param("data.columns")
 }
 
 fn is_for_training(key: &str) -> bool {
@@ -140,9 +143,15 @@ fn is_for_training(key: &str) -> bool {
         .any(|keys| keys.contains(&key))
 }
 
-fn is_metadata(key: &str) -> bool {
+fn is_metadata(field: &Field) -> bool {
+    let key = &*field.key;
     let is_id = key.strip_suffix("_id").is_some_and(|stem| !LABELS.contains(&stem));
-    BOOKKEEPING.contains(&key) || METADATA.contains(&key) || is_id || key.ends_with("_at")
+    field.is_bookkeeping() || METADATA.contains(&key) || is_id || key.ends_with("_at")
+}
+
+/// Text that is not a score.
+fn could_be_prompt(field: &Field) -> bool {
+    field.value.as_str().is_some_and(|text| text.trim().parse::<f64>().is_err()) && !is_metadata(field)
 }
 
 /// Published sets often keep a copy of the first question, or of the whole exchange, in a column of its own.
@@ -165,11 +174,19 @@ fn by_names(fields: &mut Fields) -> Result<Example, Finding> {
     if fields.has(MESSAGES) || (has_exchange && (fields.has(PROMPT) || fields.has(ANSWER))) {
         return conversation(fields, exchange).map(Example::Conversation);
     }
+    // A row's only list of messages is its conversation, under any name.
+    let lists = fields.unused().filter(|field| !is_for_training(&field.key) && messages::are_messages(&field.value));
+    if let [key] = &lists.map(|field| field.key.clone()).collect::<Vec<_>>()[..]
+        && let Some(field) = fields.get_mut(&[key])
+    {
+        field.key = MESSAGES[0].into();
+        return conversation(fields, exchange).map(Example::Conversation);
+    }
     if fields.names(TEXT) {
         return Ok(Example::Text(fields.take_text(TEXT)?.unwrap_or_default()));
     }
     let message = format!("No known row shape has the fields {}", quote_all(fields.iter().map(|field| &*field.name)));
-    Err(Finding::error("unknown_columns", message, columns::remedy(fields)).param("data.columns"))
+    Err(Finding::error("unknown_columns", message, remedy::for_row(fields)).param("data.columns"))
 }
 
 /// A row without a list of messages has its turns read by `otherwise`.
@@ -177,15 +194,23 @@ fn conversation(
     fields: &mut Fields,
     otherwise: fn(&mut Fields, &mut Vec<Message>) -> Result<(), Finding>,
 ) -> Result<Conversation, Finding> {
-    let mut turns = Vec::from_iter(fields.take_text(SYSTEM)?.map(|system| Message::new(Role::System, system)));
-    let mut sharegpt = false;
+    let (mut turns, mut sharegpt) = (Vec::new(), false);
     if let Some(list) = fields.take_list(MESSAGES)? {
         sharegpt = list.iter().any(|message| message.get("from").is_some());
         turns.extend(messages::parse(list)?);
     } else {
         otherwise(fields, &mut turns)?;
     }
-    Ok(Conversation { messages: turns, tools: tools(fields, sharegpt)? })
+    Ok(Conversation { messages: with_system(fields, turns)?, tools: tools(fields, sharegpt)? })
+}
+
+/// Published sets often have the system prompt both as a column and as the first message.
+fn with_system(fields: &mut Fields, mut turns: Vec<Message>) -> Result<Vec<Message>, Finding> {
+    let own = turns.first().filter(|first| first.role == Role::System).map(|first| first.content.trim());
+    if let Some(system) = fields.take_text(SYSTEM)?.filter(|system| Some(system.trim()) != own) {
+        turns.insert(0, Message::new(Role::System, system));
+    }
+    Ok(turns)
 }
 
 /// ShareGPT's tools, and OpenAI's older `functions`, are bare schemas.

@@ -4,7 +4,7 @@ use luthier_spec::Finding;
 use serde_json::Value;
 
 use super::fields::Fields;
-use super::{CHOSEN, Example, MESSAGES, PROMPT, REJECTED, SYSTEM, messages};
+use super::{CHOSEN, Example, MESSAGES, PROMPT, REJECTED, SYSTEM, could_be_prompt, is_for_training, messages};
 use crate::conversation::{Conversation, Message, Role};
 use crate::report::invalid_row;
 
@@ -15,6 +15,9 @@ enum Side {
 }
 
 pub fn pair(fields: &mut Fields, notes: &mut Vec<Finding>) -> Result<Example, Finding> {
+    if has_unknown_prompt(fields) {
+        return Err(super::not_a_pair(fields));
+    }
     let (chosen, rejected) = (side(fields, CHOSEN)?, side(fields, REJECTED)?);
     // OpenAI keeps the prompt's fields one level down.
     if let Some(input) = fields.take_if_object(&["input"]) {
@@ -63,6 +66,16 @@ pub fn answered(mut prompt: Conversation, answers: [Vec<Message>; 2]) -> Result<
     })))
 }
 
+/// Whether two texts without a known prompt have a column beside them that says more than the start that they share.
+fn has_unknown_prompt(fields: &Fields) -> bool {
+    let text = |keys: &[&str]| fields.iter().find(|field| keys.contains(&&*field.key))?.value.as_str();
+    let (Some(chosen), Some(rejected)) = (text(CHOSEN), text(REJECTED)) else { return false };
+    let shared = chosen.bytes().zip(rejected.bytes()).take_while(|(a, b)| a == b).count();
+    let others = fields.unused().filter(|field| !is_for_training(&field.key) && could_be_prompt(field));
+    let longest = others.filter_map(|field| field.value.as_str()).map(str::len).max();
+    !fields.names(MESSAGES) && !fields.names(PROMPT) && longest > Some(shared)
+}
+
 fn begin_alike(a: &str, b: &str) -> bool {
     a.split_whitespace().next() == b.split_whitespace().next()
 }
@@ -87,7 +100,6 @@ fn pass_over_copies(fields: &mut Fields, chosen: &[Value]) {
 }
 
 fn shared_prompt(fields: &mut Fields, shared: Vec<Value>) -> Result<Conversation, Finding> {
-    let mut turns = Vec::from_iter(fields.take_text(SYSTEM)?.map(|system| Message::new(Role::System, system)));
-    turns.extend(messages::parse(shared)?);
+    let turns = super::with_system(fields, messages::parse(shared)?)?;
     Ok(Conversation { messages: turns, tools: super::tools(fields, false)? })
 }

@@ -57,7 +57,12 @@ fn whatever_could_change_the_tokens_is_a_miss() {
     small.limits.embedding_rows = 400;
     let own_template = Job::new();
     fs::write(own_template.model.path().join("chat_template.jinja"), template("inst")).unwrap();
+    let mut tomorrow = Job::new();
+    tomorrow.date = tomorrow.date.succ_opt().unwrap();
     let jobs = [
+        tomorrow,
+        Job::new().data("chat_template_kwargs", json!({"enable_thinking": false})),
+        Job::new().max_seq_len(50).data("overlong", "drop"),
         Job::new().max_seq_len(50),
         Job::new(),
         Job::new().max_seq_len(60),
@@ -68,7 +73,7 @@ fn whatever_could_change_the_tokens_is_a_miss() {
         small,
     ];
     for expected in [true, false] {
-        assert_eq!(jobs.each_ref().map(|job| cache.encode(job).1), [expected; 8]);
+        assert_eq!(jobs.each_ref().map(|job| cache.encode(job).1), [expected; 11]);
     }
     cache.write("B");
     assert!(cache.encode(&Job::new()).1);

@@ -74,6 +74,8 @@ fn faults_in_a_file_name_their_line() {
         ("a.tsv", b"prompt\tcompletion\n\"Q\" she said\tA\n", ("invalid_csv", 2)),
         ("a.csv", b"prompt,completion\nQ,A\nGr\xf6\xdfe,A\n", ("invalid_encoding", 3)),
         ("a.csv", b"Q,A\nR,answer\nS,C\n", ("unknown_columns", 2)),
+        ("a.csv", b"word\nspruce\nmaple\ntext\nebony\n", ("ambiguous_header", 4)),
+        ("a.csv", b",text\nspam,Buy now\n", ("unused_column", 2)),
         ("a.txt", b"One\nGr\xf6\xdfe\n", ("invalid_encoding", 2)),
         ("a.json", b"[\n{\"text\": \"A\"},\n{\n\"text\": [1]\n}]", ("invalid_field", 3)),
         ("a.json", b"[\n{\"text\": \"A\"}\n{\"text\": \"B\"}]", ("invalid_json", 3)),
@@ -110,9 +112,9 @@ fn a_text_file_is_one_document() {
 #[test]
 fn parquet_rows_do_not_gain_each_others_fields() {
     let job = Job::new().data("chat_template", "plain");
-    let dataset = job.read("upload", std::fs::read(fixture("calls.parquet")).unwrap()).unwrap();
-    assert_eq!(
-        job.show_all(&dataset),
-        job.show_all(&job.encode(&[call("f", json!({"a": 1})), call("g", json!({"b": 2}))]))
-    );
+    let expected = job.show_all(&job.encode(&[call("f", json!({"a": 1})), call("g", json!({"b": 2}))]));
+    let file = std::fs::read(fixture("calls.parquet")).unwrap();
+    for bytes in [gzip(&file), file] {
+        assert_eq!(job.show_all(&job.read("upload", bytes).unwrap()), expected);
+    }
 }

@@ -26,6 +26,7 @@ fn one_pair_gives_the_same_tokens_in_every_form() {
         json!({"system": "", "Question": "Q", "Chosen": "Good", "Rejected": "Bad"}),
         json!({"prompt": turns(&["Q"]), "chosen": answer("Good"), "rejected": answer("Bad")}),
         json!({"chosen": good, "rejected": bad}),
+        json!({"prompt": "Q", "chosen": good.to_string(), "rejected": bad.to_string()}),
         json!({"prompt": "Q", "chosen": good, "rejected": bad, "messages": good}),
         json!({"conversations": [said("human", "Q")], "chosen": said("gpt", "Good"), "rejected": said("gpt", "Bad")}),
     ] {
@@ -45,7 +46,10 @@ fn only_what_follows_the_shared_prompt_is_trained() {
     let job = dpo().data("chat_template", "none");
     let row = json!({"chosen": turns(&["Q ", "A", " R", " hi"]), "rejected": turns(&["Q ", "A", " R", " no"])});
     assert_eq!(job.show(row), "<s>Q A R« hi</s>»<s>Q A R« no</s>»");
-    assert_eq!(job.show(json!({"chosen": "Q: 1 then", "rejected": "Q: 2"})), "<s>Q: «1 then</s>»<s>Q: «2</s>»");
+    assert_eq!(
+        job.show(json!({"chosen": "Q: 1 then", "rejected": "Q: 2", "set": "b"})),
+        "<s>Q: «1 then</s>»<s>Q: «2</s>»"
+    );
 
     // The space joins one answer and not the other.
     let dataset = job.encode(&[json!({"prompt": "Answer: ", "chosen": "hi", "rejected": "#"})]);
@@ -75,12 +79,13 @@ fn rows_that_are_no_sound_pairs_are_refused() {
 
 #[test]
 fn other_columns_come_with_a_mapping_that_works() {
-    let rows = [json!({"id": "7", "ask": "Q", "better": "A", "worse": "B"})];
-    let mapped = dpo().paste(&dpo().refusal(&rows)).encode(&rows);
-    assert_eq!(
-        mapped.fingerprint(),
-        dpo().encode(&[json!({"prompt": "Q", "chosen": "A", "rejected": "B"})]).fingerprint()
-    );
+    let expected = dpo().encode(&[json!({"prompt": "A long post", "chosen": "In short A", "rejected": "In short B"})]);
+    for rows in [
+        [json!({"id": "7", "ask": "A long post", "better": "In short A", "worse": "In short B"})],
+        [json!({"post": "A long post", "chosen": "In short A", "rejected": "In short B", "score": "8.5"})],
+    ] {
+        assert_eq!(dpo().paste(&dpo().refusal(&rows)).encode(&rows).fingerprint(), expected.fingerprint());
+    }
 }
 
 #[test]

@@ -14,6 +14,8 @@ fn one_exchange_gives_the_same_tokens_in_every_shape() {
         json!({"conversations": [{"from": "human", "value": "Name\n\nit"}, {"from": "gpt", "value": "Rosin"}], "tools": "[]"}),
         json!({"prompt": [{"role": "user", "content": "Name\n\nit"}], "completion": [{"role": "assistant", "content": "Rosin"}]}),
         json!({"messages": chat(&["Name\n\nit", "Rosin"])["messages"].to_string()}),
+        json!({"dialog": chat(&["Name\n\nit", "Rosin"])["messages"]}),
+        json!({"prompt": r#"[{"role": "user", "content": "Name\n\nit"}]"#, "completion": r#"[{"role":"assistant","content":"Rosin"}]"#}),
     ] {
         let dataset = job.encode(std::slice::from_ref(&row));
         assert_eq!((job.show_all(&dataset).concat(), codes(dataset.warnings())), (expected.clone(), vec![]), "{row}");
@@ -124,4 +126,49 @@ fn duplicates_and_overlap_are_counted() {
     let overlap = job.encode(&[chat(&["S", "C"]), chat(&["R", "B"])]).overlap_with(&training).unwrap();
     assert_contains(&overlap.message, "1 of 2 validation rows are also trained on, row 2 first");
     assert_eq!(job.encode(&[chat(&["S", "C"])]).overlap_with(&training), None);
+}
+
+#[test]
+fn a_remedy_never_puts_the_answer_in_the_prompt() {
+    let rows = [json!({"problem": "Q", "solution": "Because", "answer": "A", "label": "easy"})];
+    let job = Job::new().paste(&Job::new().refusal(&rows));
+    assert_eq!(job.show_all(&job.encode(&rows)), [Job::new().show(chat(&["Q", "Because\n\nA"]))]);
+    assert_contains(&Job::new().refusal(&[json!({"data": [chat(&["Q", "A"])]})]).remedy, "save its list alone");
+}
+
+#[test]
+fn a_column_may_have_the_name_of_a_function_of_jinjas() {
+    let columns = json!({"prompt": "{{ namespace }}", "completion": "{{ range(size) | join }}"});
+    let job = Job::new().data("chat_template", "none").data("columns", columns);
+    assert_eq!(job.show(json!({"namespace": "Q", "size": 3})), "<s>Q«012</s>»");
+}
+
+#[test]
+fn a_system_prompt_that_a_row_has_twice_is_read_once() {
+    let mut row = chat(&["Q", "A"]);
+    row["messages"].as_array_mut().unwrap().insert(0, json!({"role": "system", "content": "Be brief"}));
+    row["system_prompt"] = "Be brief".into();
+    assert_eq!(Job::new().show(row).matches("Be brief").count(), 1);
+}
+
+#[test]
+fn no_part_of_a_message_is_lost_or_rounded() {
+    let job = Job::new().data("chat_template", "plain");
+    let mut row = chat(&["Q"]);
+    let answer = json!({"role": "assistant", "content": "A", "reasoning_content": "", "reasoning": "Hm",
+                        "tool_calls": [], "function_call": {"name": "plane", "arguments": r#"{"n": 6.022e23}"#}});
+    row["messages"].as_array_mut().unwrap().push(answer);
+    let text = job.show(row.clone());
+    ["Hm", "plane", "6.022e+23"].iter().for_each(|part| assert_contains(&text, part));
+    row["messages"][1]["reasoning_content"] = "Other".into();
+    assert_contains(&job.refusal(&[row]).message, "both `reasoning_content` and `reasoning`");
+    assert_contains(&job.refusal(&[call("f", json!(r#"{"n": [89014103211118510720]}"#))]).message, "digits");
+}
+
+#[test]
+fn messages_as_text_are_never_trained_in_silence() {
+    let (question, answer) = ("[{'role': 'user', 'content': 'Q'}]", "[{'content': 'A', 'role': 'assistant'}]");
+    assert_contains(&Job::new().refusal(&[json!({"prompt": question, "completion": answer})]).remedy, "Python");
+    let judged = Job::new().encode(&[json!({"prompt": question, "completion": "Polite"})]);
+    assert_eq!(codes(judged.warnings()), ["messages_as_text"]);
 }

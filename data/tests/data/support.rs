@@ -43,6 +43,7 @@ pub fn spec(mut settings: Value) -> JobSpec {
 pub struct Job {
     pub model: TempDir,
     pub limits: ModelLimits,
+    pub date: NaiveDate,
     settings: Value,
 }
 
@@ -60,6 +61,7 @@ impl Job {
         Self {
             model: folder,
             limits: ModelLimits { embedding_rows: 512, context: 4096, extrapolates: false },
+            date: NaiveDate::from_ymd_opt(2024, 2, 29).unwrap(),
             settings: json!({}),
         }
     }
@@ -102,8 +104,7 @@ impl Job {
     }
 
     pub fn open(&self) -> Result<Encoder, Finding> {
-        let date = NaiveDate::from_ymd_opt(2024, 2, 29).unwrap();
-        Encoder::open(self.model.path(), &spec(self.settings.clone()), self.limits, date)
+        Encoder::open(self.model.path(), &spec(self.settings.clone()), self.limits, self.date)
     }
 
     pub fn read(&self, name: &str, bytes: impl AsRef<[u8]>) -> Result<Dataset, Vec<Finding>> {

@@ -13,6 +13,8 @@ pub struct Layout {
     pub spaced: bool,
     /// From 0.
     pub header_line: usize,
+    /// Whether the lines right above the header are shaped as its rows are, so that it may be a row itself.
+    pub doubtful: bool,
     /// How many of the header's cells are known column names.
     known: usize,
 }
@@ -27,13 +29,13 @@ impl Layout {
                 let known = cells.iter().filter(|cell| knows_column(cell)).count();
                 let filled = cells.iter().filter(|cell| !cell.trim().is_empty()).count();
                 let spaced = cells.len() > 1 && cells.iter().skip(1).all(|cell| cell.starts_with(' '));
-                (Self { delimiter, spaced, header_line, known }, filled, cells.len())
+                (Self { delimiter, spaced, header_line, doubtful: false, known }, filled, cells.len())
             });
             // The last of equals wins, so a comma does.
             let best = candidates.into_iter().rev().max_by_key(|(layout, filled, all)| (layout.known, *filled, *all));
             best.map(|(layout, filled, _)| (layout, filled))
         };
-        let mut lines: Vec<(Self, usize)> = lines.filter_map(split).collect();
+        let lines: Vec<(Self, usize)> = lines.filter_map(split).collect();
         let widest = lines.iter().map(|line| line.1).max().unwrap_or_default();
         // A row of data can hold a word like "question", but then a row as wide stands above it.
         let is_first_of_its_width = |index: usize| {
@@ -45,8 +47,16 @@ impl Layout {
             find(&|known, at| known > 1 || (known == 1 && (lines[at].1 == 1 || is_first_of_its_width(at))))
         });
         match header.or_else(|| lines.iter().position(|line| line.1 >= widest.min(2))) {
-            Some(index) => lines.swap_remove(index).0,
-            None => Self { delimiter: b',', spaced: false, header_line: 0, known: 0 },
+            Some(index) => {
+                let (layout, width) = &lines[index];
+                let is_like_a_row = |up: usize| {
+                    let place = |line: &Self| (line.header_line + up, line.delimiter);
+                    let wanted = (layout.header_line, layout.delimiter);
+                    lines.iter().any(|(other, filled)| place(other) == wanted && filled == width)
+                };
+                Self { doubtful: is_like_a_row(1) && is_like_a_row(2), ..*layout }
+            }
+            None => Self { delimiter: b',', spaced: false, header_line: 0, doubtful: false, known: 0 },
         }
     }
 

@@ -23,6 +23,11 @@ fn parser<R: Read>(delimiter: u8, text: R) -> csv::Reader<R> {
 pub fn read(head: &str, mut text: Text, knows_column: KnowsColumn, sink: Sink) -> Result<Vec<Finding>, Finding> {
     let layout = Layout::find(head, knows_column);
     let skipped = layout.header_line as u64;
+    if layout.doubtful {
+        let message = "This line reads as the header, but the lines above it are shaped as rows are";
+        let remedy = "If they are a title, remove it. If the first is the header, name its columns in data.columns.";
+        return Err(Finding::error("ambiguous_header", message, remedy).line(skipped + 1));
+    }
     for line in 1..=skipped {
         read_line(&mut text, &mut Vec::new(), line)?;
     }
