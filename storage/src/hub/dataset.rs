@@ -112,11 +112,17 @@ async fn ask_for_listing(named: &Snapshot) -> Result<Listing, Error> {
 }
 
 impl Listing {
-    /// The files under a path are one split, whatever the URL calls it.
+    /// The files under a path are one split, whatever the URL calls it, unless their names tell several apart.
+    /// A glob is divided so only if the URL names a split.
     fn splits(&self, url: &DatasetUrl, usual_split: &str) -> Result<Splits<'_>, Finding> {
         let mut files: Vec<&str> = self.files.keys().map(String::as_str).collect();
         let Some(path) = &url.path else { return layout::splits(&files, &self.configs, url.subset.as_deref()) };
         files.retain(|file| selects(path, file));
+        let is_folder = files.iter().all(|file| file.starts_with(&format!("{path}/")));
+        let by_names = layout::by_names(&files, &if is_folder { format!("{path}/") } else { String::new() });
+        if files.len() > 1 && by_names.len() > 1 && (is_folder || !url.splits.is_empty()) {
+            return Ok(by_names);
+        }
         let name = url.splits.first().map_or(usual_split, |(name, _)| name);
         Ok(Splits::from_iter((!files.is_empty()).then(|| (name.to_owned(), files))))
     }

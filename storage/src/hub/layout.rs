@@ -105,7 +105,7 @@ fn converted<'a>(files: &[&'a str]) -> Option<BTreeMap<String, Splits<'a>>> {
 }
 
 /// The first rule that finds anything decides: numbered shards, folders' names, files' names, or all for training.
-fn by_names<'a>(files: &[&'a str], folder: &str) -> Splits<'a> {
+pub fn by_names<'a>(files: &[&'a str], folder: &str) -> Splits<'a> {
     let rules: [fn(&str) -> Vec<&str>; 4] = [
         |path| Vec::from_iter(sharded(path)),
         |path| named(path.rsplit_once('/').map_or("", |(folders, _)| folders)),
@@ -124,8 +124,8 @@ fn by_names<'a>(files: &[&'a str], folder: &str) -> Splits<'a> {
     let mut splits = rules.into_iter().map(apply).find(|splits| !splits.is_empty()).unwrap_or_default();
     for files in splits.values_mut() {
         let count = |wanted: &&str| files.iter().filter(|file| format(file) == Some(wanted)).count();
-        let main = FORMATS.into_iter().rev().max_by_key(count);
-        files.retain(|file| format(file) == main);
+        let main = FORMATS.into_iter().rev().max_by_key(count).map(reader);
+        files.retain(|file| format(file).map(reader) == main);
     }
     splits
 }
@@ -143,6 +143,15 @@ fn named(name: &str) -> Vec<&'static str> {
     let words: Vec<&str> = name.split(|c: char| "/-._ ".contains(c) || c.is_ascii_digit()).collect();
     let found = KEYWORDS.iter().filter(|(_, keywords)| keywords.iter().any(|keyword| words.contains(keyword)));
     found.map(|(split, _)| *split).collect()
+}
+
+/// `datasets` takes together all the files that one of its readers can.
+fn reader(format: &str) -> &str {
+    match format {
+        "jsonl" | "ndjson" => "json",
+        "tsv" => "csv",
+        other => other,
+    }
 }
 
 fn is_foreign(file: &str) -> bool {
@@ -180,6 +189,7 @@ mod tests {
                 "en/train-part0/0000.parquet en/partial-x/0000.parquet",
                 "partial-x: en/partial-x/0000.parquet. train: en/train-part0/0000.parquet. ",
             ),
+            ("a.jsonl b.jsonl c.json d.csv", "train: a.jsonl b.jsonl c.json. "),
             ("load.py all.zip labels.txt", ""),
         ] {
             assert_eq!(shown(files, json!([]), None), expected);

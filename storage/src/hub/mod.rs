@@ -15,6 +15,7 @@ use luthier_spec::Finding;
 
 use crate::Error;
 
+pub(crate) use layout::by_names;
 pub(crate) use snapshot::Snapshot;
 pub(crate) use url::DatasetUrl;
 

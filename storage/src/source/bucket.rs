@@ -10,7 +10,7 @@ use object_store::path::Path as Key;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 use tokio::io::{AsyncWriteExt, BufWriter};
 
-use super::{DataFile, MAX_LISTED, TRANSFERS_AT_ONCE, check_size, no_file, selects, too_many_files};
+use super::{DataFile, MAX_LISTED, TRANSFERS_AT_ONCE, check_one_split, check_size, no_file, selects, too_many_files};
 use crate::store::open_bucket;
 use crate::{Access, Error};
 
@@ -89,6 +89,9 @@ pub async fn fetch(access: &Access, url: &BucketUrl, into: &Path) -> Result<Vec<
     }
     check_size(&url.to_string(), objects.iter().map(|object| object.size))?;
     objects.sort_by(|a, b| a.location.cmp(&b.location));
+    let prefix = if url.key.as_ref().is_empty() { String::new() } else { format!("{}/", url.key) };
+    let below: Vec<&str> = objects.iter().filter_map(|object| object.location.as_ref().strip_prefix(&prefix)).collect();
+    check_one_split(&url.to_string(), &below)?;
     tokio::fs::create_dir_all(into).await?;
     let urls: Vec<_> = objects.into_iter().map(|object| url.with_key(object.location)).collect();
     let file = |(index, url): (usize, &BucketUrl)| DataFile {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use luthier_spec::Finding;
 
-use super::{DataFile, MAX_LISTED, check_size, is_hidden, matches, no_file, selects, too_many_files};
+use super::{DataFile, MAX_LISTED, check_one_split, check_size, is_hidden, matches, no_file, selects, too_many_files};
 use crate::access::unreadable;
 use crate::{Access, Error};
 
@@ -25,6 +25,8 @@ fn find_allowed(access: &Access, base: &Path, path: &Path) -> Result<Vec<PathBuf
         return Err(no_file(&whole.to_string_lossy()));
     }
     paths.sort();
+    let below: Vec<&str> = paths.iter().filter_map(|file| file.strip_prefix(&whole).ok()?.to_str()).collect();
+    check_one_split(&path.to_string_lossy(), &below)?;
     Ok(paths)
 }
 
@@ -123,6 +125,13 @@ mod tests {
         assert_eq!(find("**/[ac].*").unwrap(), "d/a.jsonl d/more/c.txt");
         assert_eq!(find("d/.hidden").unwrap(), "d/.hidden");
         assert!(find("d/*.csv").unwrap_err().message.contains("d/*.csv"));
+
+        fs::remove_file(base.join("d/more/loop")).unwrap();
+        fs::write(base.join("d/more/train.csv"), "").unwrap();
+        assert_eq!(find("d/more").unwrap(), "d/more/c.txt d/more/train.csv");
+        fs::write(base.join("d/more/test.csv"), "").unwrap();
+        assert_eq!(find("d/more").unwrap_err().code, "several_splits");
+        assert_eq!(find("d/more/**/*.csv").unwrap(), "d/more/test.csv d/more/train.csv");
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use luthier_spec::Finding;
 
-use crate::hub::DatasetUrl;
+use crate::hub::{DatasetUrl, by_names};
 use crate::{Access, Error};
 
 pub(crate) use bucket::BucketUrl;
@@ -140,6 +140,18 @@ pub(crate) fn selects(wanted: &str, path: &str) -> bool {
     let below =
         if wanted.is_empty() { Some(path) } else { path.strip_prefix(wanted).and_then(|at| at.strip_prefix('/')) };
     below.map_or_else(|| matches(wanted, path), is_data)
+}
+
+/// A folder that holds a training split beside another would have the other trained too. `below` are its files.
+fn check_one_split(folder: &str, below: &[&str]) -> Result<(), Finding> {
+    let mut splits = by_names(below, "");
+    let training = splits.remove("train").unwrap_or_default();
+    let other = splits.values().flatten().find(|file| !training.contains(file));
+    let Some((training, other)) = training.first().zip(other) else { return Ok(()) };
+    let folder = folder.trim_end_matches('/');
+    let message = format!("{folder} holds more than one split: {training:?} beside {other:?}.");
+    let remedy = format!("Name one split's file, folder or glob, or take them all with {folder}/**/*.");
+    Err(Finding::error("several_splits", message, remedy))
 }
 
 pub(crate) fn check_size(source: &str, sizes: impl Iterator<Item = u64>) -> Result<(), Finding> {
