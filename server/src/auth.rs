@@ -20,6 +20,9 @@ use crate::{AppState, StartError, projects};
 pub const API_KEY_FILE: &str = "api_key";
 pub(crate) const KEY_VARIABLE: &str = "LUTHIER_API_KEY";
 const ADMIN_KEY_NAME: &str = "admin";
+const FIRST_KEY_PREFIX: &str = "lk-";
+/// Of the keys that the API makes. Clients read them from the same variable as a server reads its own.
+pub(crate) const PROJECT_KEY_PREFIX: &str = "lk-proj-";
 
 /// The caller, in a handler under `/v1`.
 pub(crate) type Auth = axum::Extension<Caller>;
@@ -51,6 +54,10 @@ pub async fn install_admin_key(db: &Db, given: Option<&str>, data_dir: &Path) ->
     if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) {
         return Err(StartError::InvalidKey(source.to_owned()));
     }
+    // It would take the admin key's place, and one that has been revoked would come back as an admin key.
+    if key.starts_with(PROJECT_KEY_PREFIX) {
+        return Err(StartError::ProjectKey(source.to_owned()));
+    }
     db.set_key(&db.ensure_project(DEFAULT_PROJECT).await?, ADMIN_KEY_NAME, &key, true).await?;
     Ok(key)
 }
@@ -62,8 +69,8 @@ pub async fn install_roots(db: &Db, roots: Vec<String>) -> Result<(), StartError
     Ok(())
 }
 
-pub(crate) fn generate_key() -> String {
-    format!("lk-{}", hex::encode(rand::random::<[u8; 24]>()))
+pub(crate) fn generate_key(prefix: &str) -> String {
+    format!("{prefix}{}", hex::encode(rand::random::<[u8; 24]>()))
 }
 
 fn read_or_generate(data_dir: &Path, file: &Path) -> io::Result<String> {
@@ -71,7 +78,7 @@ fn read_or_generate(data_dir: &Path, file: &Path) -> io::Result<String> {
         std::fs::create_dir_all(data_dir)?;
         // A temporary file is its owner's alone, and appears under the real name whole or not at all.
         let mut fresh = tempfile::NamedTempFile::new_in(data_dir)?;
-        writeln!(fresh, "{}", generate_key())?;
+        writeln!(fresh, "{}", generate_key(FIRST_KEY_PREFIX))?;
         fresh.as_file().sync_all()?;
         if let Err(failed) = fresh.persist_noclobber(file)
             && failed.error.kind() != io::ErrorKind::AlreadyExists

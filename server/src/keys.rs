@@ -34,7 +34,7 @@ pub(crate) async fn create_key(
         return Err(auth::admin_only());
     }
     let project = managed_project(&app, &caller, project.as_deref()).await?;
-    let secret = auth::generate_key();
+    let secret = auth::generate_key(auth::PROJECT_KEY_PREFIX);
     let key = app.db.create_key(&project, &name, &secret, admin).await?;
     tracing::info!(key = key.id, project, admin, "created a key");
     Ok(Json(ApiKey { secret: Some(secret), ..key }))

@@ -72,6 +72,8 @@ pub enum StartError {
     KeyFile(PathBuf, io::Error),
     #[error("the API key in {0} is empty, or holds a space or a character outside ASCII. Choose another")]
     InvalidKey(String),
+    #[error("{0} holds a key that the API made for a client, which cannot be the server's own. Unset or change it")]
+    ProjectKey(String),
     #[error("the public URL {0:?} is not absolute. Write it like https://luthier.example.com")]
     InvalidPublicUrl(String),
     #[error(transparent)]

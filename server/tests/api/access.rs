@@ -170,3 +170,15 @@ async fn probes_need_no_key_and_an_outage_is_told_from_a_fault() {
         assert_eq!(refusal(service.request(Method::GET, path)).await, "503 database_unavailable");
     }
 }
+
+#[tokio::test]
+async fn a_clients_key_in_the_servers_variable_is_refused_also_once_it_is_revoked() {
+    let service = Service::start(Config::default()).await;
+    let key = success(service.post("/v1/keys", json!({ "name": "leaked" }))).await;
+    service.db.revoke_key(key["id"].as_str().unwrap()).await.unwrap();
+    let secret = key["secret"].as_str().unwrap();
+    let refused = install_admin_key(&service.db, Some(secret), service.dir.path()).await.unwrap_err().to_string();
+    assert!(refused.contains("LUTHIER_API_KEY") && !refused.contains(secret), "{refused}");
+    assert!(service.db.authenticate(secret).await.unwrap().is_none());
+    assert!(service.db.authenticate(crate::KEY).await.unwrap().unwrap().admin);
+}
