@@ -95,13 +95,16 @@ impl Lease {
 }
 
 impl Db {
-    /// Frees the jobs of workers that have gone silent.
+    /// Frees the jobs of workers that have gone silent. A lease that ran out while Postgres was down says nothing of
+    /// its worker, which gets ten seconds to reconnect, and so keeps the steps that it trained meanwhile.
     pub async fn release_lapsed_leases(&self) -> Result<()> {
         let mut tx = self.pool.begin().await?;
         let lapsed = sqlx::query_as!(
             Held,
             r#"SELECT id, step, sparkline, pause_requested, inputs IS NOT NULL AS "accepted!"
-               FROM jobs WHERE worker IS NOT NULL AND lease_expires_at < now() FOR NO KEY UPDATE SKIP LOCKED"#,
+               FROM jobs WHERE worker IS NOT NULL AND lease_expires_at < now()
+                 AND (lease_expires_at > pg_postmaster_start_time() OR now() - pg_postmaster_start_time() > '10s')
+               FOR NO KEY UPDATE SKIP LOCKED"#,
         );
         for job in lapsed.fetch_all(&mut *tx).await? {
             job.lapse(&mut tx).await?;

@@ -3,6 +3,7 @@
 use luthier_spec::wire::Level;
 use luthier_spec::{Finding, JobSpec, Metrics};
 use serde_json::{Value, json};
+use sqlx::PgTransaction;
 
 use super::Lease;
 use crate::control::note_progress;
@@ -127,10 +128,35 @@ impl Lease {
         self.db.checkpoints(&self.job_id).await
     }
 
-    /// Forgets a pruned or damaged checkpoint. Delete its objects afterwards.
+    /// Forgets a damaged checkpoint. Delete its objects afterwards.
     pub async fn remove_checkpoint(&self, id: &str) -> Result<()> {
-        let (mut tx, job) = self.fenced().await?;
-        sqlx::query!("DELETE FROM checkpoints WHERE job_id = $1 AND id = $2", job.id, id).execute(&mut *tx).await?;
-        Ok(tx.commit().await?)
+        let (tx, job) = self.fenced().await?;
+        forget_checkpoint(tx, &job.id, id).await
     }
+
+    /// The same for one that has expired. False if it stays, because a new job or an export has yet to read it.
+    pub async fn prune_checkpoint(&self, id: &str) -> Result<bool> {
+        let (mut tx, job) = self.fenced().await?;
+        projects::lock(&mut tx, &self.project).await?;
+        let awaited = sqlx::query_scalar!(
+            r#"SELECT EXISTS (
+                   SELECT FROM jobs WHERE status IN ('validating_files', 'paused') AND project_id = $1
+                     AND inputs IS NULL AND $3 = ANY (source_ids)
+               ) OR EXISTS (
+                   SELECT FROM exports WHERE job_id = $2 AND checkpoint_id = $3 AND status IN ('queued', 'running')
+               ) AS "awaited!""#,
+            self.project,
+            job.id,
+            id,
+        );
+        if awaited.fetch_one(&mut *tx).await? {
+            return Ok(false);
+        }
+        forget_checkpoint(tx, &job.id, id).await.map(|()| true)
+    }
+}
+
+async fn forget_checkpoint(mut tx: PgTransaction<'_>, job_id: &str, id: &str) -> Result<()> {
+    sqlx::query!("DELETE FROM checkpoints WHERE job_id = $1 AND id = $2", job_id, id).execute(&mut *tx).await?;
+    Ok(tx.commit().await?)
 }

@@ -1,7 +1,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use luthier_db::{Action, Directive, Ending, Error, Task};
+use luthier_db::{Action, Directive, Ending, Error, NewJob, PrivatePostgres, Repeat, Task};
+use luthier_spec::export::ExportFormat;
 use luthier_spec::{Finding, Metrics, Precision, Status};
 use serde_json::json;
 
@@ -50,6 +51,7 @@ async fn a_worker_that_outlives_its_lease_publishes_nothing_and_each_step_stays_
         stale.finding(&Finding::warning("", "", "")).await,
         stale.record_checkpoint(&step(4), false, false, &json!({})).await.map(drop),
         stale.remove_checkpoint(&kept.id).await,
+        stale.prune_checkpoint(&kept.id).await.map(drop),
         stale.end(&Ending::Succeeded).await,
     ] {
         assert!(matches!(refused, Err(Error::LeaseLost)), "{refused:?}");
@@ -106,6 +108,42 @@ async fn heartbeats_keep_a_lease_and_carry_pause_and_cancel() {
     f.control(&id, Action::Pause).await;
     f.db.release_lapsed_leases().await.unwrap();
     assert_eq!(f.job(&id).await.status, Status::Paused);
+}
+
+#[tokio::test]
+async fn a_lease_that_ran_out_while_postgres_was_down_can_still_be_renewed() {
+    let f = Fixture::start().await;
+    f.queue().await;
+    let lease = f.claim(train(), Duration::ZERO).await;
+    let (postgres, dir) = f._postgres;
+    drop(postgres);
+    let _postgres = PrivatePostgres::start(dir.path()).await.unwrap();
+    assert!(f.db.claim(train(), "rival", LONG).await.unwrap().is_none());
+    assert_eq!(lease.heartbeat().await.unwrap(), Directive::Continue);
+}
+
+#[tokio::test]
+async fn pruning_spares_a_checkpoint_until_a_new_job_or_an_export_has_read_it() {
+    let f = Fixture::start().await;
+    f.queue().await;
+    let lease = f.claim(train(), LONG).await;
+    let record = async |n| lease.record_checkpoint(&step(n), false, false, &json!({})).await.unwrap();
+    let checkpoints = [record(1).await, record(2).await, record(3).await];
+    let request = NewJob { caller: &f.caller, spec: &lease.spec, repeat: Repeat::No };
+    f.db.create_job(&request, &[checkpoints[0].id.clone()]).await.unwrap();
+    f.db.request_export(&checkpoints[1], ExportFormat::Merged).await.unwrap();
+    let left_by_pruning = async || {
+        for checkpoint in &checkpoints {
+            let pruned = lease.prune_checkpoint(&checkpoint.id).await.unwrap();
+            assert_eq!(pruned, f.db.checkpoint(&lease.project, &checkpoint.id).await.unwrap().is_none());
+        }
+        lease.checkpoints().await.unwrap().iter().map(|checkpoint| checkpoint.metrics.step).collect::<Vec<_>>()
+    };
+    assert_eq!(left_by_pruning().await, [1, 2]);
+    accept(&f.claim(Task::Preflight, LONG).await).await.unwrap();
+    assert_eq!(left_by_pruning().await, [2]);
+    f.db.claim_export(LONG).await.unwrap().unwrap().succeed(&json!([])).await.unwrap();
+    assert!(left_by_pruning().await.is_empty());
 }
 
 #[tokio::test]

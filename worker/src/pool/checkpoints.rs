@@ -56,7 +56,8 @@ impl<'a> Checkpoints<'a> {
         let newest = self.recorded.pop().ok_or_else(|| Halt::crashed(cause))?;
         let warning = trainer::damaged(newest.metrics.step, cause);
         persist(|| self.attempt.lease.finding(&warning)).await?;
-        self.remove(&newest).await
+        persist(|| self.attempt.lease.remove_checkpoint(&newest.id)).await?;
+        self.delete_files(&newest).await
     }
 
     /// Publishes checkpoints in their order, until the channel closes and none is left. It waits out an outage of
@@ -110,14 +111,18 @@ impl<'a> Checkpoints<'a> {
         tokio::fs::remove_dir_all(saved.folder(&self.folder)).await?;
         let merit = |checkpoint: &Checkpoint| Merit { milestone: checkpoint.milestone, best: checkpoint.best };
         for expired in take_expired(&mut self.recorded, lease.spec.checkpoint.keep, merit) {
-            self.remove(&expired).await?;
+            if persist(|| lease.prune_checkpoint(&expired.id)).await? {
+                self.delete_files(&expired).await?;
+            } else {
+                self.recorded.push(expired);
+            }
         }
+        self.recorded.sort_by_key(|checkpoint| checkpoint.metrics.step);
         Ok(())
     }
 
-    /// The record goes first, so that none ever names a deleted object.
-    async fn remove(&self, checkpoint: &Checkpoint) -> Result<(), Halt> {
-        persist(|| self.attempt.lease.remove_checkpoint(&checkpoint.id)).await?;
+    /// Call it once the record is gone, so that none ever names a deleted object.
+    async fn delete_files(&self, checkpoint: &Checkpoint) -> Result<(), Halt> {
         for StoredFile { object, .. } in own_files(checkpoint)? {
             if let Err(error) = self.attempt.worker.storage.delete(&object.key).await {
                 tracing::warn!("{} is no longer needed, but stays in storage: {error}", object.key);
