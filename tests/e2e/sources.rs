@@ -62,6 +62,8 @@ async fn a_hub_dataset_follows_its_layout_subset_split_and_slice() {
     for (source, expected) in [
         ("bare", &all[..20]),
         ("bare?split=validation", &all[20..]),
+        ("bare/en", &all[..20]),
+        ("bare/en/*.jsonl?split=validation", &all[20..]),
         ("bare/en/*-1.jsonl?split=train[2:]", &all[12..20]),
         ("carded?subset=en&split=train[45%:]+extra[:1]", &all[9..21]),
     ] {
@@ -109,7 +111,11 @@ async fn a_run_keeps_its_datasets_commit_and_the_service_trains_the_same_slice()
     assert_eq!(fs::read_dir(workspace.path("data/tokens")).unwrap().count(), 1);
     let (_, shown) = service.get(&format!("/v1/fine_tuning/jobs/{job}")).await;
     let local: Value = workspace.luthier("preview job.json --report").succeeds().await.json_lines().remove(0);
-    assert_eq!(shown["preflight"]["training"], local["training"]);
+    let (_, routed) = service.post("/v1/fine_tuning/preview", local["spec"].clone()).await;
+    for part in ["findings", "spec", "training", "total_steps", "trainable_parameters", "first_rows"] {
+        assert!(!local[part].is_null(), "{part}");
+        assert_eq!([&shown["preflight"][part], &routed[part]], [&local[part]; 2], "{part}");
+    }
     assert_eq!(
         shown["preflight"]["spec"]["training_file"],
         format!("hf://datasets/test/rows@{commit}?split=train[:50%]")
