@@ -151,6 +151,15 @@ test("from a CSV with odd columns to a chat with the tuned model", async ({ page
     await expect(page.locator("th code")).toHaveText(["max_steps"]);
     await page.getByRole("radio", { name: "Tokens" }).check();
     await expect(page.getByRole("img", { name: /^Training loss, tokens/ })).toBeVisible();
+    await button(page, "max_steps").click();
+    await button(page, "max_steps").click();
+    await expect(names).toHaveText(["front-desk", "front-desk-short"]);
+    await page.getByLabel("Colour").selectOption("hyperparameters.max_steps");
+    await expect(page.locator(".legend .group")).toHaveText(["200", "1000000"]);
+    await names.last().hover();
+    await expect(page.locator(".legend .pointed")).toContainText("front-desk-short");
     await audit(page, "compare");
+    await page.goBack();
+    await expect(link(page, "Compare 2")).toBeVisible();
   });
 });

@@ -50,7 +50,9 @@ test("a failure comes first, and users' text stays text in pages, CSV and code",
 
   await link(page, "Jobs").click();
   await expect(link(page, AWKWARD).first()).toBeVisible();
-  expect(String(await download(button(page, "Save this list as CSV")))).toContain(`,"'=<img src=x> '""$(echo a)`);
+  const csv = String(await download(button(page, "Save this list as CSV")));
+  expect(csv).toContain(`,"'=<img src=x> '""$(echo a)`);
+  expect(csv).toContain("18446744073709551615");
 });
 
 test("workers, files, the reference and the shortcuts", async ({ page }) => {

@@ -49,11 +49,15 @@ function keepSeed(name: string, value: unknown, context?: { source?: string }) {
   return overflows && context?.source && /^\d+$/.test(context.source) ? BigInt(context.source) : value;
 }
 
+/** Reads a reply that holds jobs, and that was asked for as text. */
+export async function withSeeds<T>(call: Promise<{ data?: string }>): Promise<T> {
+  return JSON.parse(await body(call), keepSeed) as T;
+}
+
 export const jobQuery = (id: string) =>
   queryOptions({
     queryKey: ["job", id, "detail"],
-    queryFn: async () =>
-      JSON.parse(await body(api.GET("/v1/fine_tuning/jobs/{id}", { ...byId(id), parseAs: "text" })), keepSeed) as Job,
+    queryFn: () => withSeeds<Job>(api.GET("/v1/fine_tuning/jobs/{id}", { ...byId(id), parseAs: "text" })),
     refetchInterval: ({ state }) => (state.data && isActive(state.data) ? POLL_MS / 2 : 5 * POLL_MS),
   });
 

@@ -3,8 +3,9 @@ import uPlot from "uplot";
 import { bytes, count, decimal, position } from "../lib/format";
 import { useStore } from "../lib/store";
 import { theme } from "../lib/theme";
+import { Legend } from "./Legend";
 import { createPlot, type Layout, type Live, type Marks } from "./plot";
-import { colourOf, smooth, smoothingWeight, type Line } from "./series";
+import { smooth, smoothingWeight, type Line } from "./series";
 import type { View } from "./view";
 
 interface ChartProps {
@@ -16,11 +17,14 @@ interface ChartProps {
   unit?: string;
   marks?: Marks;
   tall?: boolean;
+  /** The label of a line to single out. */
+  pointed?: string;
 }
 
 const MAX_DOTS = 60;
 /** With more lines than this, the raw data behind them would be a haze. */
 const CROWD = 3;
+const isCrowded = (lines: Line[]) => lines.length > CROWD || lines[0]?.group !== undefined;
 /** The scale and shift that each key applies. */
 const KEYS: Record<string, [number, number]> = {
   "+": [0.5, 0],
@@ -33,7 +37,7 @@ const KEYS: Record<string, [number, number]> = {
 
 /** uPlot's table, and how each of its columns is drawn. */
 function arrange(lines: Line[], smoothing: number, log: boolean) {
-  const crowded = lines.length > CROWD;
+  const crowded = isCrowded(lines);
   const drawn = lines.flatMap(({ x, y, colour, metric }) => {
     const points = y.reduce((sum: number, value) => sum + Number(value !== null), 0);
     const raw = { x, y, colour, faint: false, dotted: points === 1 || (points < y.length && points <= MAX_DOTS) };
@@ -53,18 +57,14 @@ function arrange(lines: Line[], smoothing: number, log: boolean) {
   return { data, layout: JSON.stringify(layout) };
 }
 
-/** The line's last value at or before `x`. */
-function valueAt(line: Line, x: number | null) {
-  return line.y.findLast((value, index) => value !== null && (x === null || (line.x[index] ?? 0) <= x));
-}
-
-export function Chart({ label, lines, view, unit = "Step", marks, tall = false }: ChartProps) {
+export function Chart({ label, lines, view, unit = "Step", marks, tall = false, pointed }: ChartProps) {
   const host = useRef<HTMLDivElement>(null);
   const plot = useRef<uPlot>(null);
   const [cursor, setCursor] = useState<number | null>(null);
   const [focused, setFocused] = useState<number | null>(null);
+  const crowded = isCrowded(lines);
   const focus = (line: number | null) =>
-    lines.length > CROWD && plot.current?.setSeries(line === null ? null : line + 1, { focus: true });
+    crowded && plot.current?.setSeries(line === null ? null : line + 1, { focus: true });
   const log = tall && view.log;
   const { data, layout } = useMemo(() => arrange(lines, view.smoothing, log), [lines, view.smoothing, log]);
   const shownTheme = useStore(theme);
@@ -100,6 +100,11 @@ export function Chart({ label, lines, view, unit = "Step", marks, tall = false }
 
   useEffect(() => plot.current?.setData(data), [data, from, to, marks, shownTheme]);
 
+  const singled = lines.findIndex(({ label }) => label === pointed);
+  useEffect(() => {
+    if (crowded) plot.current?.setSeries(singled < 0 ? null : singled + 1, { focus: true });
+  }, [crowded, singled]);
+
   const press = (event: KeyboardEvent) => {
     const move = KEYS[event.key];
     if (!move || event.ctrlKey || event.metaKey || event.altKey) return;
@@ -109,17 +114,7 @@ export function Chart({ label, lines, view, unit = "Step", marks, tall = false }
   return (
     <figure className={tall ? "chart tall" : "chart"} aria-label={label}>
       <figcaption className="legend">
-        {lines.map((line, index) => (
-          <span
-            key={line.label}
-            className={index === focused ? "focused" : undefined}
-            onPointerEnter={() => focus(index)}
-            onPointerLeave={() => focus(null)}
-          >
-            <Swatch colour={line.colour} />
-            {line.label} <b>{line.metric.format(valueAt(line, cursor))}</b>
-          </span>
-        ))}
+        <Legend lines={lines} cursor={cursor} focused={focused} onFocus={focus} />
         {tall && !!marks?.checkpoints.length && <span className="key checkpoint">Checkpoint</span>}
         {tall && !!marks?.resumes.length && <span className="key resume">Resumed</span>}
         <span className="cursor">{cursor !== null && `${unit} ${position(cursor)}`}</span>
@@ -134,8 +129,4 @@ export function Chart({ label, lines, view, unit = "Step", marks, tall = false }
       />
     </figure>
   );
-}
-
-export function Swatch({ colour }: { colour: number }) {
-  return <i className="swatch" style={{ background: colourOf(colour) }} />;
 }

@@ -34,11 +34,13 @@ export interface Line {
   metric: Metric;
   /** An index into the palette. */
   colour: number;
+  /** What the colour stands for, where lines share it. */
+  group?: string;
   x: number[];
   y: Values;
 }
 
-const PALETTE_SIZE = 8;
+export const PALETTE_SIZE = 8;
 const GOLDEN_ANGLE = 137.5;
 
 /** Past the palette, each hue falls in the widest gap between those before it. */

@@ -1,19 +1,26 @@
 import { useQueries, useQuery } from "@tanstack/react-query";
 import { ChartSpline } from "lucide-react";
-import { jobQuery, recentJobsQuery } from "../../api/queries";
-import { distinctNames } from "../../lib/job";
+import { useState } from "react";
+import { filesQuery, jobQuery, recentJobsQuery } from "../../api/queries";
+import type { Job } from "../../api/types";
+import { distinctNames, isActive } from "../../lib/job";
 import { useRoute } from "../../lib/router";
 import { Page } from "../../ui/Layout";
 import { Empty, Loading, Problem } from "../../ui/States";
 import { Differences } from "./Differences";
 import { Overlay } from "./Overlay";
+import { compare } from "./runs";
+
+const refetchInterval = ({ state }: { state: { data?: Job } }) => !!state.data && isActive(state.data) && 5000;
 
 export function ComparePage() {
   const { query, setQuery } = useRoute();
   const ids = [...new Set(query.get("jobs")?.split(",").filter(Boolean))];
   const setIds = (ids: string[]) => setQuery({ jobs: ids.join(",") });
-  const queries = useQueries({ queries: ids.map((id) => ({ ...jobQuery(id), refetchInterval: 5000 })) });
+  const queries = useQueries({ queries: ids.map((id) => ({ ...jobQuery(id), refetchInterval })) });
   const jobs = queries.flatMap(({ data }) => data ?? []);
+  const comparison = compare(jobs, query.get("colour"), useQuery(filesQuery).data);
+  const [pointed, setPointed] = useState<string>();
   const others = useQuery(recentJobsQuery).data?.filter(({ id }) => !ids.includes(id)) ?? [];
   const names = distinctNames(others);
   const add = (
@@ -36,8 +43,12 @@ export function ComparePage() {
       )}
       {jobs.length ? (
         <>
-          <Overlay jobs={jobs} />
-          <Differences jobs={jobs} onRemove={(removed) => setIds(ids.filter((id) => id !== removed))} />
+          <Overlay comparison={comparison} pointed={pointed} />
+          <Differences
+            comparison={comparison}
+            onPoint={setPointed}
+            onRemove={(removed) => setIds(ids.filter((id) => id !== removed))}
+          />
         </>
       ) : (
         queries.some(({ isPending }) => isPending) && <Loading />

@@ -1,15 +1,15 @@
 import { useQueries, type UseQueryResult } from "@tanstack/react-query";
 import { useMemo } from "react";
 import { loadCurves, type Curves } from "../../api/history";
-import type { Job } from "../../api/types";
 import { Chart } from "../../charts/Chart";
 import { hasValues, METRICS, type Line, type MetricName } from "../../charts/series";
 import { useView, ViewControls } from "../../charts/view";
-import { distinctNames, isActive } from "../../lib/job";
+import { isActive } from "../../lib/job";
 import { useRoute } from "../../lib/router";
 import { Segmented } from "../../ui/Controls";
 import { Card } from "../../ui/Layout";
 import { Loading, Problem } from "../../ui/States";
+import { EACH_JOB, shortPath, type Comparison } from "./runs";
 
 /** Epochs and tokens put jobs with different batch sizes on one scale. */
 const AXES = [
@@ -32,7 +32,8 @@ const combine = (results: UseQueryResult<{ curves: Curves }>[]) => ({
   error: results.find(({ error, data }) => error && !data)?.error ?? null,
 });
 
-export function Overlay({ jobs }: { jobs: Job[] }) {
+export function Overlay({ comparison, pointed }: { comparison: Comparison; pointed?: string }) {
+  const { runs, differing, colourBy } = comparison;
   const { query, setQuery } = useRoute();
   const metric = (Object.keys(METRICS) as MetricName[]).find((name) => name === query.get("metric")) ?? "train_loss";
   const [axis] = AXES.find(([axis]) => axis === query.get("by")) ?? AXES[0];
@@ -46,11 +47,20 @@ export function Overlay({ jobs }: { jobs: Job[] }) {
         ))}
       </select>
       <Segmented label="Horizontal axis" options={AXES} value={axis} onChange={(by) => setQuery({ by })} />
+      {differing.length > 0 && (
+        <select aria-label="Colour" value={colourBy} onChange={({ target }) => setQuery({ colour: target.value })}>
+          {[EACH_JOB, ...differing].map((path) => (
+            <option key={path} value={path}>
+              Colour by {shortPath(path)}
+            </option>
+          ))}
+        </select>
+      )}
     </div>
   );
   const { curves, pending, error } = useQueries({
     combine,
-    queries: jobs.map((job) => ({
+    queries: runs.map(({ job }) => ({
       queryKey: ["curves", job.id, job.status, metric, axis],
       queryFn: () => loadCurves(job.id, axis === "step" ? [metric] : [metric, axis]),
       refetchInterval: isActive(job) && 5000,
@@ -58,14 +68,15 @@ export function Overlay({ jobs }: { jobs: Job[] }) {
       staleTime: 60_000,
     })),
   });
-  const names = JSON.stringify(distinctNames(jobs));
+  // As text, so that a job's news alone does not redraw the chart.
+  const looks = JSON.stringify(runs.map(({ name, colour, group }) => ({ label: name, colour, group })));
   const lines = useMemo(
     () =>
-      (JSON.parse(names) as string[]).flatMap((label, colour): Line[] => {
-        const [run, y] = [curves[colour], curves[colour]?.columns[metric]];
-        return run && hasValues(y) ? [{ label, colour, metric: METRICS[metric], x: positions(run, axis), y }] : [];
+      (JSON.parse(looks) as Pick<Line, "label" | "colour" | "group">[]).flatMap((look, index): Line[] => {
+        const [run, y] = [curves[index], curves[index]?.columns[metric]];
+        return run && hasValues(y) ? [{ ...look, metric: METRICS[metric], x: positions(run, axis), y }] : [];
       }),
-    [curves, names, metric, axis],
+    [curves, looks, metric, axis],
   );
   const view = useView([0, Math.max(1, ...lines.map(({ x }) => x.at(-1) ?? 0))], axis);
   return (
@@ -78,6 +89,7 @@ export function Overlay({ jobs }: { jobs: Job[] }) {
           lines={lines}
           view={view}
           unit={AXES.find(([name]) => name === axis)?.[1]}
+          pointed={pointed}
           tall
         />
       ) : pending ? (

@@ -1,9 +1,9 @@
 import { keepPreviousData, useInfiniteQuery } from "@tanstack/react-query";
-import { Activity, ChartSpline, FileDown, Plus, SearchX } from "lucide-react";
-import { useState } from "react";
-import { api, body } from "../../api/client";
-import { POLL_MS } from "../../api/queries";
+import { Activity, ChartSpline, FileDown, Plus, SearchX, X } from "lucide-react";
+import { api } from "../../api/client";
+import { POLL_MS, withSeeds } from "../../api/queries";
 import type { Job, Status } from "../../api/types";
+import { count } from "../../lib/format";
 import { useSettled } from "../../lib/hooks";
 import { jobName } from "../../lib/job";
 import { link, useRoute } from "../../lib/router";
@@ -29,9 +29,10 @@ function useJobs(search: string, status: Status | undefined) {
   return useInfiniteQuery({
     queryKey: ["jobs", search, status],
     queryFn: ({ pageParam: after }) =>
-      body(
+      withSeeds<{ data: Job[]; has_more: boolean; last_id?: string }>(
         api.GET("/v1/fine_tuning/jobs", {
           params: { query: { limit: 100, after, status, search: search || undefined } },
+          parseAs: "text",
         }),
       ),
     initialPageParam: undefined as string | undefined,
@@ -72,7 +73,9 @@ export function JobsPage() {
   const { query, setQuery } = useRoute();
   const [search, status, order] = [query.get("search") ?? "", query.get("status") ?? "", query.get("order") ?? ""];
   const jobs = useJobs(useSettled(search.trim(), 200), (status || undefined) as Status | undefined);
-  const [selected, setSelected] = useState<string[]>([]);
+  // In the address, so that it is still there on the way back from comparing.
+  const selected = query.get("ticked")?.split(",") ?? [];
+  const setSelected = (ids: string[]) => setQuery({ ticked: ids.join(",") });
   const sorted = jobs.data?.toSorted(ORDERS[order]?.compare ?? (() => 0)) ?? [];
 
   if (jobs.data?.length === 0 && !search && !status && !jobs.isPlaceholderData) {
@@ -90,21 +93,8 @@ export function JobsPage() {
       Clear the filters
     </a>
   );
-  const compare = selected.length > 0 && (
-    <a className="button" href={link("/compare", { jobs: selected.join(",") })}>
-      <ChartSpline /> Compare {selected.length}
-    </a>
-  );
   return (
-    <Page
-      title="Jobs"
-      actions={
-        <>
-          {compare}
-          {NEW_JOB}
-        </>
-      }
-    >
+    <Page title="Jobs" lead="Tick several to compare them." actions={NEW_JOB}>
       <div className="row filters">
         <input
           type="search"
@@ -147,8 +137,16 @@ export function JobsPage() {
       </Loaded>
       {jobs.hasNextPage && (
         <button className="button more" disabled={jobs.isFetchingNextPage} onClick={() => void jobs.fetchNextPage()}>
-          Show older jobs
+          {order ? `This order covers the newest ${count(sorted.length)}. Add older jobs` : "Show older jobs"}
         </button>
+      )}
+      {selected.length > 0 && (
+        <div className="row selection">
+          <a className="button primary" href={link("/compare", { jobs: selected.join(",") })}>
+            <ChartSpline /> Compare {selected.length}
+          </a>
+          <IconButton icon={X} label="Untick all" onClick={() => setSelected([])} />
+        </div>
       )}
     </Page>
   );
