@@ -16,5 +16,5 @@ export default defineConfig({
     // "use client" means something only to frameworks that render on a server.
     rolldownOptions: { onLog: (level, log, pass) => log.code === "MODULE_LEVEL_DIRECTIVE" || pass(level, log) },
   },
-  server: { proxy: { "/v1": { target: service }, "/openapi.json": { target: service } } },
+  server: { proxy: { "^/(v1/|downloads/|openapi.json)": { target: service } } },
 });

@@ -56,7 +56,7 @@ export function FilesPage() {
         {(files) =>
           files.length ? (
             <div className="card flush">
-              <Table label="Files" head={["Name", "Purpose", "Size", "Added", ""]}>
+              <Table label="Files" head={["Name", "Purpose", "Size", "Added", ""]} stacks>
                 {files.map(row)}
               </Table>
             </div>

@@ -50,7 +50,7 @@ export function DropZone({ label, onUploaded }: { label: string; onUploaded?: (f
             <strong>
               Drop a file here, or <u>browse</u>
             </strong>
-            <span className="hint">CSV, JSON Lines, Parquet or plain text</span>
+            <span className="hint">CSV, JSON Lines, Parquet or plain text. In Excel, save as CSV UTF-8.</span>
           </>
         )}
       </label>

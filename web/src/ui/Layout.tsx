@@ -43,10 +43,18 @@ export function Card(props: { title: ReactNode; hint?: ReactNode; actions?: Reac
   );
 }
 
+interface TableProps {
+  label: string;
+  head: ReactNode[];
+  /** On a phone each row becomes a block, in which a cell's `data-label` stands in for its heading. */
+  stacks?: boolean;
+  children: ReactNode;
+}
+
 /** A table that scrolls sideways, by keyboard too, where it does not fit. */
-export function Table({ label, head, children }: { label: string; head: ReactNode[]; children: ReactNode }) {
+export function Table({ label, head, stacks, children }: TableProps) {
   return (
-    <div className="table" role="group" aria-label={label} tabIndex={0}>
+    <div className={stacks ? "table stacks" : "table"} role="group" aria-label={label} tabIndex={0}>
       <table>
         <thead>
           <tr>

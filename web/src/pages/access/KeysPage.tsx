@@ -36,7 +36,7 @@ export function KeysPage() {
         <Loaded query={keys}>
           {(keys) =>
             keys.length ? (
-              <Table label="List of keys" head={["Name", "Key", "Created", "Last used", ""]}>
+              <Table label="List of keys" head={["Name", "Key", "Created", "Last used", ""]} stacks>
                 {keys.map((key) => (
                   <KeyRow key={key.id} apiKey={key} inUse={key.id === me?.key.id} />
                 ))}
@@ -61,10 +61,12 @@ function KeyRow({ apiKey, inUse }: { apiKey: ApiKey; inUse: boolean }) {
         {inUse && <span className="tag">signed in</span>}
       </td>
       <td className="hint">{redacted_value ? <code>{redacted_value}</code> : "Set on the server"}</td>
-      <td className="hint">
+      <td className="hint" data-label="Created">
         <Time at={created_at} />
       </td>
-      <td className="hint">{last_used_at ? <Time at={last_used_at} /> : "Never"}</td>
+      <td className="hint" data-label="Last used">
+        {last_used_at ? <Time at={last_used_at} /> : "Never"}
+      </td>
       <td className="actions">
         {redacted_value && (
           <Confirm

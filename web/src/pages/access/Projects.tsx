@@ -30,7 +30,7 @@ export function Projects() {
     <Card title="Projects" hint="No project sees another’s jobs or files." actions={create}>
       <Loaded query={projects}>
         {(projects) => (
-          <Table label="List of projects" head={["Name", "May read", "Hub token", ""]}>
+          <Table label="List of projects" head={["Name", "May read", "Hub token", ""]} stacks>
             {projects.map((project) => (
               <tr key={project.id}>
                 <td className="name">
@@ -41,7 +41,9 @@ export function Projects() {
                     <p key={place}>{place}</p>
                   ))}
                 </td>
-                <td className="hint">{project.has_hub_token ? "Set" : "None"}</td>
+                <td className="hint" data-label="Hub token">
+                  {project.has_hub_token ? "Set" : "None"}
+                </td>
                 <td className="actions">
                   <a className="button small" href={link("/keys", { project: project.name })}>
                     Show keys

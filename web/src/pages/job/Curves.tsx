@@ -52,16 +52,14 @@ export function Curves({ job, curves, messages, checkpoints, children }: CurvesP
   if (!loss?.lines.length) {
     return (
       <>
-        {" "}
         {!hasEnded(job) && (
           <Card title="Loss">
-            {" "}
             <p className={isActive(job) ? "waiting live" : "waiting"}>
               <strong>The curve starts with the first step</strong>
               {messages.at(-1)?.message}
-            </p>{" "}
+            </p>
           </Card>
-        )}{" "}
+        )}
         {children}
       </>
     );

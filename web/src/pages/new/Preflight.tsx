@@ -98,8 +98,7 @@ export function Preflight({ draft, check, columns, creation, onStart }: Prefligh
 
             {tipsFor(preview, draft.spec).map((tip) => (
               <div key={tip.label} className="notice tip">
-                {" "}
-                <Lightbulb />{" "}
+                <Lightbulb />
                 <p>
                   {tip.why}{" "}
                   <button type="button" className="link" onClick={() => draft.change(tip.changes)}>
@@ -133,7 +132,7 @@ function Figures({ preview: { training, validation, total_steps, estimate } }: {
           value={count(training.rows)}
           note={validation && `and ${count(validation.rows)} to validate`}
         />
-        <Figure label="Steps" value={count(total_steps)} note={`${compact(training.tokens)}  tokens`} />
+        <Figure label="Steps" value={count(total_steps)} note={`${compact(training.tokens)} tokens an epoch`} />
         {estimate && (
           <>
             <Figure label="Time" value={duration(estimate.seconds)} note="estimated" />

@@ -54,11 +54,11 @@ export function Chat({ job, checkpoint, sampling, suggestions }: ChatProps) {
               ))}
             </div>
           )}
-          {turns.map(({ question, answers }, turn) => (
+          {turns.map(({ question, models, answers }, turn) => (
             <div key={turn} className="sample">
               <h2 className="verbatim">{question}</h2>
               {answers.map((answer, side) => (
-                <Reply key={side} side={side} answer={answer} />
+                <Reply key={side} side={side} answer={answer} outdated={side > 0 && models[side] !== checkpoint.id} />
               ))}
             </div>
           ))}
@@ -85,7 +85,15 @@ export function Chat({ job, checkpoint, sampling, suggestions }: ChatProps) {
   );
 }
 
-function Reply({ side, answer: { text, state, error } }: { side: number; answer: Answer }) {
+function Reply({
+  side,
+  answer: { text, state, error },
+  outdated,
+}: {
+  side: number;
+  answer: Answer;
+  outdated: boolean;
+}) {
   return (
     <div className={side ? "answer tuned" : "answer"} role="group" aria-label={SIDES[side]}>
       <span className="eyebrow">{SIDES[side]}</span>
@@ -93,6 +101,7 @@ function Reply({ side, answer: { text, state, error } }: { side: number; answer:
       {state === "writing" && !text && <p className="hint">The first answer waits for the model to load.</p>}
       {state === "cut" && <p className="hint">Cut off at the length limit.</p>}
       {state === "done" && !text && !error && <p className="hint">No answer.</p>}
+      {outdated && <p className="hint">From another checkpoint than the one now chosen.</p>}
       <Problem error={error ?? null} />
     </div>
   );

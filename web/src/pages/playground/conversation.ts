@@ -16,6 +16,8 @@ export interface Answer {
 
 export interface Turn {
   question: string;
+  /** The models that were asked. */
+  models: string[];
   /** One for each model. */
   answers: Answer[];
 }
@@ -71,7 +73,7 @@ export function useConversation(models: string[], sampling: Sampling) {
 
   function ask(question: string) {
     request.current = new AbortController();
-    setTurns([...turns, { question, answers: models.map(() => ({ text: "", state: "writing" })) }]);
+    setTurns([...turns, { question, models, answers: models.map(() => ({ text: "", state: "writing" })) }]);
     for (const [side, model] of models.entries()) void answer(model, side, question, request.current.signal);
   }
 
