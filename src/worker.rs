@@ -1,4 +1,5 @@
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -51,10 +52,14 @@ fn seconds() -> clap::builder::RangedI64ValueParser<u32> {
 }
 
 impl Args {
+    fn local_storage(&self) -> PathBuf {
+        self.data_dir.path.join("storage")
+    }
+
     pub async fn open_storage(&self) -> anyhow::Result<Storage> {
         let storage = match &self.storage_url {
             Some(url) => Storage::open(url),
-            None => Storage::local(&self.data_dir.path.join("storage")),
+            None => Storage::local(&self.local_storage()),
         }?;
         storage.check().await.context("The storage cannot be used; check LUTHIER_STORAGE_URL and its credentials")?;
         Ok(storage)
@@ -89,6 +94,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             "There is no pool to join. Set DATABASE_URL, or first start `luthier serve` with the data folder {folder}."
         )
     })?;
+    // In a folder that no server reads, it would fail the pool's jobs, or keep their checkpoints to itself.
+    anyhow::ensure!(
+        args.storage_url.is_some() || args.local_storage().is_dir(),
+        "No server keeps its files in {}. Set LUTHIER_STORAGE_URL to the storage that the servers use.",
+        args.local_storage().display()
+    );
     args.data_dir.create()?;
     let connect = async { Ok(Db::connect(&url).await?) };
     let (db, storage, config) = tokio::try_join!(connect, args.open_storage(), args.pool_config())?;

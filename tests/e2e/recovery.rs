@@ -183,3 +183,9 @@ async fn a_worker_whose_gpu_fails_its_test_takes_no_job() {
     let error = workspace.luthier("serve --device cuda:99").fails().await;
     assert_mentions(&error, &["cuda:99 failed its self-test", "--device cpu"]);
 }
+
+#[tokio::test]
+async fn a_worker_does_not_join_a_pool_with_a_storage_of_its_own() {
+    let error = Workspace::new().luthier("worker --database-url postgres:///pool?host=/absent").fails().await;
+    assert_mentions(&error, &["LUTHIER_STORAGE_URL", "servers use"]);
+}

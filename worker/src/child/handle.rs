@@ -16,6 +16,8 @@ use tokio::time::timeout;
 use super::{Failure, Message, Order, SUBCOMMAND, Task};
 
 const THREADS_VARIABLE: &str = "LUTHIER_THREADS";
+/// A process that is stuck in a GPU's driver or on a dead mount may never end, and its job must not wait for it.
+const KILL_PATIENCE: Duration = Duration::from_secs(30);
 
 /// A running task. Dropping it kills the process.
 pub(crate) struct Child {
@@ -81,7 +83,10 @@ impl Child {
 
     /// Returns once the process has given its memory back, so that the next one can plan with all of it.
     pub async fn kill(mut self) -> io::Result<()> {
-        self.process.kill().await
+        timeout(KILL_PATIENCE, self.process.kill()).await.unwrap_or_else(|_| {
+            tracing::error!(pid = self.process.id(), "{} was killed, and has not ended", self.subject);
+            Ok(())
+        })
     }
 }
 

@@ -15,27 +15,38 @@ pub(super) struct Scratch {
 
 impl Scratch {
     pub fn create(root: &Path) -> io::Result<Self> {
-        DirBuilder::new().recursive(true).mode(0o700).create(root)?;
+        create_private(root)?;
         // Held so that no other worker sees the new folder before it is locked.
-        let turn = File::open(root)?;
+        let turn = lock_file(root)?;
         turn.lock()?;
         for entry in fs::read_dir(root)? {
             let entry = entry?;
-            let is_free = || File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok());
+            let is_free = || lock_file(&entry.path()).is_ok_and(|lock| lock.try_lock().is_ok());
             if entry.file_name().to_string_lossy().starts_with(PREFIX) && is_free() {
                 fs::remove_dir_all(entry.path())?;
             }
         }
         let folder = TempDir::with_prefix_in(PREFIX, root)?;
-        let lock = File::open(folder.path())?;
+        let lock = lock_file(folder.path())?;
         lock.lock()?;
         Ok(Self { folder, _lock: lock })
     }
 
     /// A new folder, which is deleted when dropped.
     pub fn folder(&self) -> io::Result<TempDir> {
+        // If somebody has cleaned up too well, every job that this worker takes would otherwise fail.
+        create_private(self.folder.path())?;
         TempDir::with_prefix_in("task-", self.folder.path())
     }
+}
+
+fn create_private(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+/// On NFS, other machines see the lock of a file that is open for writing, but not that of a folder.
+fn lock_file(folder: &Path) -> io::Result<File> {
+    File::create(folder.join("lock"))
 }
 
 #[cfg(test)]
@@ -49,5 +60,7 @@ mod tests {
         let dead = Scratch::create(root.path()).unwrap().folder.keep();
         Scratch::create(root.path()).unwrap();
         assert!(living.folder.path().exists() && !dead.exists());
+        fs::remove_dir_all(root.path()).unwrap();
+        living.folder().unwrap();
     }
 }
