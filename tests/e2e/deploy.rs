@@ -6,6 +6,8 @@ use std::fs;
 
 use luthier_client::Client;
 use luthier_spec::Status;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 use tokio::process::Command;
 
 use crate::support::process::Run;
@@ -70,5 +72,9 @@ async fn the_compose_files_commands_train_a_job() {
 
     let unsigned = reqwest::get(format!("http://{}:8333/luthier/", compose.address("storage", 0))).await.unwrap();
     assert_eq!(unsigned.status(), 403, "the bucket is open to anyone");
+    // Without TLS, a gRPC server answers HTTP/2's greeting with its settings.
+    let mut grpc = TcpStream::connect((compose.address("storage", 0), 18333)).await.unwrap();
+    grpc.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").await.unwrap();
+    assert!(grpc.read_u8().await.is_err(), "anyone can add credentials to the storage");
     drop((pool, stores));
 }
