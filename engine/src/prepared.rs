@@ -12,6 +12,9 @@ use crate::origin::Origin;
 use crate::pass::{self, Packing, Pass};
 use crate::plan::Demand;
 
+/// A job of more epochs keeps the checkpoints of only this many, evenly spaced.
+const KEPT_EPOCHS: u64 = 100;
+
 pub struct Prepared {
     /// With its spec resolved. Preflight of this job gives the same again.
     pub job: Job,
@@ -72,16 +75,19 @@ impl Prepared {
         if self.training.is_pairs() { self.items() } else { 0 }
     }
 
+    /// Whether this step is checkpointed for good.
     pub(crate) fn is_milestone(&self, step: u64) -> bool {
-        step == self.schedule.total_steps() || self.schedule.ends_epoch(step)
+        let (last, whole_epochs) = (self.schedule.total_steps(), |step| self.schedule.epoch(step) as u64);
+        let spacing = whole_epochs(last).div_ceil(KEPT_EPOCHS);
+        step == last || (self.schedule.ends_epoch(step) && whole_epochs(step).is_multiple_of(spacing))
     }
 
     /// Whether validation or sample answers follow this step.
     pub(crate) fn evaluates(&self, step: u64) -> bool {
         let due = match self.job.spec.evaluation.every_steps {
-            Some(every) => step.is_multiple_of(every) || step == self.schedule.total_steps(),
-            None => self.is_milestone(step),
-        };
+            Some(every) => step.is_multiple_of(every),
+            None => self.schedule.ends_epoch(step),
+        } || step == self.schedule.total_steps();
         due && (self.validation.is_some() || !self.schedule.held_out().is_empty() || !self.sample_prompts.is_empty())
     }
 

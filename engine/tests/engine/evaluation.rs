@@ -79,6 +79,7 @@ fn a_run_out_of_patience_ends_with_its_best_checkpoint() {
     let mut job = facts_job(&folder, &[("sky", "grey"), ("snow", "beige")]);
     job.spec.evaluation.every_steps = Some(2);
     job.spec.evaluation.early_stopping_patience = Some(3);
+    job.spec.checkpoint.every_steps = Some(1);
     let mut run = Recording::default();
     let outcome = run.run(&job, cpu(Precision::F32), &TrainOptions::default()).unwrap();
 
@@ -100,6 +101,15 @@ fn a_run_out_of_patience_ends_with_its_best_checkpoint() {
     let mut whole = Recording::default();
     assert_eq!(whole.run(&job, cpu(Precision::F32), &TrainOptions::default()).unwrap().stopped_early, None);
     assert_eq!((whole.state()["progress"]["stale_evaluations"].as_u64(), whole.notices.len()), (Some(3), 0));
+}
+
+#[test]
+fn a_job_of_many_epochs_keeps_only_some_of_them() {
+    let folder = TempDir::new().unwrap();
+    let mut job = Job { validation_files: Vec::new(), ..facts_job(&folder, &[]) };
+    (job.spec.hyperparameters.max_steps, job.spec.checkpoint.every_steps) = (Some(202), Some(1000));
+    let run = Recording::of(&job, cpu(Precision::F32), &TrainOptions::default());
+    assert!(run.checkpoints.into_keys().eq((3..202).step_by(3).chain([202])));
 }
 
 #[test]
