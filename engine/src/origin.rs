@@ -74,7 +74,7 @@ impl Origin {
             Self::Luthier(_, snapshot) => {
                 (!snapshot.progress.identity.is_dpo(), snapshot.progress.identity.has_init_adapter())
             }
-            Self::Trainer(_) => (false, false),
+            Self::Trainer(foreign) => (foreign.is_supervised, false),
         };
         let (cause, remedy) = if is_supervised {
             ("is of a supervised run", "Give the folder as `init_adapter` instead of `resume_from`.")

@@ -5,10 +5,11 @@ import shutil
 from pathlib import Path
 
 import torch
-from interchange import BINARY, FIXTURES, copy_without_weights, export, load, report, run, train
+import yaml
+from interchange import BINARY, FIXTURES, REPOSITORY, copy_without_weights, export, load, report, run, train
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
-from transformers import Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer, TrainerCallback, TrainingArguments
 
 ROWS = [json.loads(line) for line in (FIXTURES / "llama/rows.jsonl").read_text().splitlines()]
 SHARED = {"max_steps": 8, "learning_rate": 0.003, "warmup_steps": 2, "weight_decay": 0.1, "max_grad_norm": 0.5}
@@ -17,25 +18,27 @@ SAVED = 4
 
 
 def trainer_run(name, model, rank, **arguments):
+    return fit(name, load(FIXTURES / model), rank, 13, ROWS, [], **arguments)
+
+
+def fit(name, base, rank, alpha, rows, callbacks, **arguments):
     """Gives the losses by step. A row at a time, since Phi-3's RoPE depends on the longest row of a padded batch."""
     torch.manual_seed(0)
-    base = load(FIXTURES / model)
     for module in base.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-    lora = LoraConfig(r=rank, lora_alpha=13, target_modules="all-linear", task_type="CAUSAL_LM")
+    lora = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
     arguments = TrainingArguments(
         name,
         per_device_train_batch_size=1,
         lr_scheduler_type="cosine",
         train_sampling_strategy="sequential",
-        save_steps=SAVED,
         logging_steps=1,
         disable_tqdm=True,
         use_cpu=True,
-        **SHARED | {"gradient_accumulation_steps": 5} | arguments,
+        **SHARED | {"gradient_accumulation_steps": 5, "save_steps": SAVED} | arguments,
     )
-    trainer = Trainer(get_peft_model(base, lora), arguments, train_dataset=ROWS)
+    trainer = Trainer(get_peft_model(base, lora), arguments, train_dataset=rows, callbacks=callbacks)
     trainer.callback_handler.on_log = lambda _arguments, _state, control, _logs: control
     trainer.train()
     return {entry["step"]: entry["loss"] for entry in trainer.state.log_history if "loss" in entry}
@@ -77,6 +80,9 @@ def what_is_not_carried_over_is_said():
     (checkpoint / "trainer_state.json").write_text(json.dumps(state))
     assert resume("nan", "llama", checkpoint)[0]
 
+    dpo = {"model": FIXTURES / "llama", "training_file": FIXTURES / "recipes/pairs.jsonl", "method": {"type": "dpo"}}
+    assert "of a supervised run" in train("dpo", succeeds=False, resume_from=checkpoint, **dpo)[1]
+
     trainer_run("trainer-adafactor", "llama", 5, max_steps=4, optim="adafactor")
     for cause, other in [
         ("not the AdamW", "adafactor"),
@@ -87,6 +93,37 @@ def what_is_not_carried_over_is_said():
         _, told = resume("refused", "llama", checkpoint, succeeds=False)
         assert cause in told and "optimizer.pt" in told and "init_adapter" in told, told
     print("what is not carried over is said")
+
+
+class StopAfter303(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop = state.global_step == 303
+
+
+def the_phi_3_example_goes_on_from_the_trainers_step_300():
+    """Halfway through a QLoRA run with 8-bit AdamW, in Phi-3's shape and in Mistral's."""
+    rows = [{"instruction": f"Add {n}.", "input": "3" * (n % 2), "output": str(n + 3)} for n in range(600)]
+    Path("alpaca.json").write_text(json.dumps(rows))
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    for name, quantizing in [("phi3", {"quantization_config": nf4}), ("mistral-4bit", {})]:
+        model = Path(shutil.copytree(FIXTURES / name, f"example-{name}"))
+        config = json.loads((model / "config.json").read_text())
+        (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 4096}))
+        spec = yaml.safe_load((REPOSITORY / "examples/phi-3-mini-qlora.yaml").read_text())
+        spec |= {"model": f"./{model}", "training_file": "alpaca.json", "resume_from": None}
+        spec["hyperparameters"]["batch_size"], spec["data"]["shuffle"] = 1, False
+        Path("example.json").write_text(json.dumps(spec))
+        previewed = map(json.loads, run(BINARY, "preview", "example.json", "--json").stdout.splitlines())
+        tokens = [{key: row[key] for key in ["input_ids", "labels"]} for row in previewed]
+
+        base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, device_map="cpu", **quantizing)
+        settings = {"max_steps": 600, "learning_rate": 2e-4, "warmup_steps": 18, "weight_decay": 0, "max_grad_norm": 1}
+        settings |= {"gradient_accumulation_steps": 1, "save_steps": 300, "optim": "adamw_8bit"}
+        expected = fit(f"{model}-trainer", base, 16, 64, tokens, [StopAfter303], **settings)
+        losses, told = train(f"{model}-run", **spec | {"resume_from": f"{model}-trainer/checkpoint-300"})
+        assert min(losses) == 301 and told.count("warning") == 1, told
+        steps = [301, 302, 303]
+        report(f"{name}, the example after step 300", [losses[s] for s in steps], [expected[s] for s in steps], 1e-3)
 
 
 class MakesAFile:
@@ -137,3 +174,4 @@ def pytorch_files_are_the_same_model():
 pytorch_files_are_the_same_model()
 continuing_gives_the_trainers_own_losses()
 what_is_not_carried_over_is_said()
+the_phi_3_example_goes_on_from_the_trainers_step_300()

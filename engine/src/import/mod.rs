@@ -8,6 +8,7 @@ use std::path::Path;
 
 use luthier_spec::{Finding, Hyperparameters};
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
 use crate::adapter::{AdapterLayout, PeftAdapter};
 use crate::checkpoint;
@@ -37,6 +38,8 @@ pub const CHECKPOINT_FILES: [&str; 10] = [
 struct TrainerState {
     global_step: u64,
     max_steps: Option<u64>,
+    #[serde(default)]
+    log_history: Vec<Map<String, Value>>,
 }
 
 pub(crate) struct Foreign {
@@ -46,6 +49,8 @@ pub(crate) struct Foreign {
     pub second_moment: Vec<f32>,
     /// The last finished one.
     pub step: u64,
+    /// Whether it logged a loss without the rewards that TRL's DPO logs.
+    pub is_supervised: bool,
     settings: Settings,
 }
 
@@ -61,7 +66,11 @@ impl Foreign {
         let arguments = TorchFile::open(&folder.join(ARGUMENTS)).ok();
         let settings = Settings::new(&state, &optimizer, arguments.as_ref().and_then(|file| file.root().state()));
         let [first_moment, second_moment] = optimizer.moments;
-        Ok(Self { adapter, first_moment, second_moment, step: state.global_step, settings })
+        let is_supervised = state
+            .log_history
+            .iter()
+            .any(|logged| logged.contains_key("loss") && !logged.contains_key("rewards/chosen"));
+        Ok(Self { adapter, first_moment, second_moment, step: state.global_step, is_supervised, settings })
     }
 
     /// What a job with these settings does not take over from the Trainer's run.
