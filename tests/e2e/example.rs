@@ -1,4 +1,4 @@
-//! The quick start, on the real model.
+//! Real models: the quick start, and parity on published weights.
 
 use std::fs;
 use std::path::Path;
@@ -55,6 +55,15 @@ async fn the_quick_start_gives_an_adapter_that_answers_as_taught_in_peft_and_in_
         workspace.luthier(&format!("export adapter --format {format} --output {format}")).succeeds().await;
         assert_taught_in_llama_cpp(&workspace, &server, &format!("{format}/model.gguf")).await;
     }
+}
+
+#[tokio::test]
+async fn distilgpt2_trains_as_in_peft_in_f32_and_bf16() {
+    let Some(script) = tools::python("../../bench/parity.py") else { return };
+    let (workspace, script) = (Workspace::new(), script.as_std());
+    let mut parity = workspace.command(script.get_program());
+    parity.args(script.get_args()).arg("distilbert/distilgpt2").env("PYTHONDONTWRITEBYTECODE", "1");
+    print!("{}", parity.env("LUTHIER_BINARY", BINARY).succeeds().await.stdout);
 }
 
 /// Through the chat template and the stop token that the file itself holds.
