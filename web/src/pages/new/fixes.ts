@@ -2,7 +2,7 @@
 
 import type { Finding, Preview } from "../../api/types";
 import { roleOf, ROLES } from "../../lib/columns";
-import { count, plural } from "../../lib/format";
+import { plural } from "../../lib/format";
 import { flatten, get, setAll, shown, type Spec } from "../../lib/spec";
 import { parseMapping, SETTINGS } from "./settings";
 
@@ -43,19 +43,28 @@ export function fixesFor(finding: Finding, columns: string[]): Fix[] {
 }
 
 const FEW_STEPS = 40;
+const ENOUGH_STEPS = 60;
 const ROWS_TO_SPARE = 50;
 
 /** What someone who has tuned models before would change. */
 export function tipsFor({ spec, training, validation, total_steps }: Preview, draft: Spec): (Fix & { why: string })[] {
   if (!spec || !training || !total_steps) return [];
   const tips = [];
-  const chosen = ["n_epochs", "max_steps", "learning_rate"].some((name) => get(draft, `hyperparameters.${name}`));
+  const chosen = ["n_epochs", "max_steps", "batch_size", "learning_rate"].some((name) =>
+    get(draft, `hyperparameters.${name}`),
+  );
   if (total_steps < FEW_STEPS && !chosen && spec.method?.type !== "dpo") {
-    const epochs = Math.min(Math.ceil(((spec.hyperparameters?.n_epochs ?? 1) * 1.5 * FEW_STEPS) / total_steps), 20);
+    // Smaller batches come first, as each further epoch costs time and keeps a checkpoint.
+    const batch = Math.max(Math.floor((training.sequences * (spec.hyperparameters?.n_epochs ?? 1)) / ENOUGH_STEPS), 2);
+    const epochs = Math.min(Math.ceil(ENOUGH_STEPS / Math.ceil(training.sequences / batch)), 20);
     tips.push({
       why: `${plural(total_steps, "step")} may be too few to change the model much.`,
-      label: `Train ${count(epochs)} epochs, at a higher rate`,
-      changes: { "hyperparameters.n_epochs": epochs, "hyperparameters.learning_rate": 0.001 },
+      label: "Take more steps, at a higher rate",
+      changes: {
+        "hyperparameters.n_epochs": epochs,
+        "hyperparameters.batch_size": batch,
+        "hyperparameters.learning_rate": 0.001,
+      },
     });
   }
   if (!validation && training.rows >= ROWS_TO_SPARE) {
