@@ -84,7 +84,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut model = match args.source.find().await? {
         Found::Local(local) => load(local, &args).await?,
         Found::Remote(client, checkpoint) => {
-            ensure!(!args.here.raw, "--raw is for a folder. Write one with `luthier export --format adapter`.");
+            let Here { raw, precision, quantization, .. } = args.here;
+            ensure!(
+                !raw && precision == Precision::Auto && quantization == Quantization::None,
+                "--raw, --precision and --quantization are for a folder. Write one with `luthier export --format adapter`."
+            );
             let name = if args.base { format!("{}:base", checkpoint.fine_tuning_job_id) } else { checkpoint.id };
             Model::Served { client, name }
         }

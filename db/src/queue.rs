@@ -74,7 +74,9 @@ impl Wait {
     fn explain(&self, status: Status, pool: &[DeviceProfile]) -> String {
         let fitting = || pool.iter().filter(|device| self.needs.as_ref().is_none_or(|needs| needs.met_by(device)));
         match (status, &self.needs) {
-            _ if pool.is_empty() => "Waiting for a worker: the pool has none. Start one with `luthier worker`.".into(),
+            _ if pool.is_empty() => {
+                "Waiting for a worker: the pool has none that trains. Start one with `luthier worker`.".into()
+            }
             _ if self.delayed => "Waiting a moment before the next try. The job's events say why.".into(),
             (Status::ValidatingFiles, _) => "Waiting for a worker to check the model and data.".into(),
             (_, Some(needs)) if fitting().next().is_none() => self.explain_misfit(needs, pool),
