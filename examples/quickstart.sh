@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Builds Luthier, starts the service, trains the example job and prints the adapter's download link.
+# Builds Luthier, starts the service, trains the example job and prints the adapter's download link and
+# the dashboard's.
 # The service stays up. LUTHIER_BIN names a ready binary, which skips the build; other LUTHIER_* variables apply as usual.
 set -euo pipefail
 examples=$(cd "$(dirname "$0")" && pwd)
@@ -34,3 +35,4 @@ else
 fi
 
 "$luthier" submit "$examples/job.yaml" --follow
+echo "Chat with the tuned model in the dashboard: $("$luthier" dashboard)" >&2
