@@ -16,7 +16,8 @@ from workloads import shuffled, write_json_lines
 LIMIT_MIB = 50
 STEPS = 26
 RUN = """#!/bin/sh
-cd "$(dirname "$0")" && LUTHIER_BINARY="$PWD/luthier" PYTHONPATH="$PWD/site" exec python3 -u gpu.py workloads fixtures "$@"
+cd "$(dirname "$0")" || exit
+LUTHIER_BINARY="$PWD/luthier" PYTHONPATH="$PWD/site" exec python3 -u gpu.py workloads fixtures "$@"
 """
 
 
