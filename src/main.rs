@@ -8,6 +8,7 @@ mod follow;
 mod generate;
 mod jobs;
 mod keys;
+mod pairing;
 mod preview;
 mod progress;
 mod projects;

@@ -10,7 +10,7 @@ use luthier_worker::pool;
 use tokio::net::TcpListener;
 
 use crate::data_dir::Addresses;
-use crate::{signals, worker};
+use crate::{pairing, signals, worker};
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:8080";
 
@@ -49,6 +49,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let pool_config = async { OptionFuture::from((!args.no_worker).then(|| worker.pool_config())).await.transpose() };
     let ((postgres, db), storage, pool_config) =
         tokio::try_join!(open_database(worker), worker.open_storage(), pool_config)?;
+    pairing::check(&db, &storage).await?;
     let key = luthier_server::install_admin_key(&db, args.api_key.as_deref(), &worker.data_dir.path).await?;
     if let Some(roots) = &args.roots {
         luthier_server::install_roots(&db, roots.iter().filter(|root| !root.is_empty()).cloned().collect()).await?;

@@ -10,7 +10,7 @@ use luthier_worker::devices::{self, DeviceChoice};
 use luthier_worker::pool;
 
 use crate::data_dir::DataDir;
-use crate::signals;
+use crate::{pairing, signals};
 
 /// The arguments of `worker`, which `serve` has too.
 #[derive(clap::Args)]
@@ -94,7 +94,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             "There is no pool to join. Set DATABASE_URL, or first start `luthier serve` with the data folder {folder}."
         )
     })?;
-    // In a folder that no server reads, it would fail the pool's jobs, or keep their checkpoints to itself.
+    // Were it the first to start, it would tie the database to a folder that no server reads.
     anyhow::ensure!(
         args.storage_url.is_some() || args.local_storage().is_dir(),
         "No server keeps its files in {}. Set LUTHIER_STORAGE_URL to the storage that the servers use.",
@@ -103,5 +103,6 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     args.data_dir.create()?;
     let connect = async { Ok(Db::connect(&url).await?) };
     let (db, storage, config) = tokio::try_join!(connect, args.open_storage(), args.pool_config())?;
+    pairing::check(&db, &storage).await?;
     pool::run(db, storage, config, signals::shutdown()?).await
 }

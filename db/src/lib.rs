@@ -17,6 +17,7 @@ mod private;
 mod projects;
 mod queue;
 mod sparkline;
+mod storage_mark;
 pub mod tasks;
 mod uploads;
 mod watch;
@@ -44,6 +45,7 @@ pub use lease::{Acceptance, Directive, Ending, Lease, Task};
 pub use multipart::Part;
 pub use private::PrivatePostgres;
 pub use projects::{DEFAULT_PROJECT, Grants};
+pub use storage_mark::StorageMark;
 pub use uploads::{NewUpload, Upload, UploadFilter};
 pub use watch::Watch;
 

@@ -1,6 +1,7 @@
-//! The layout of the store. Everything lies under its project, and no key holds a name that a user chose.
+//! The layout of the store. Users' files lie under their project, and no key holds a name that a user chose.
 //!
 //! ```text
+//! marks/NAME                                               empty; says which database this store belongs to
 //! projects/PROJECT/uploads/FILE_ID
 //! projects/PROJECT/parts/UPLOAD_ID/PART_ID                 of a file that is still being uploaded
 //! projects/PROJECT/content/SHA256-SUFFIX                   accepted jobs' data and starting adapters
@@ -8,6 +9,10 @@
 //! projects/PROJECT/jobs/JOB/attempt-N/step-S/NAME          a checkpoint
 //! projects/PROJECT/jobs/JOB/exports/EXPORT_ID/...
 //! ```
+
+pub fn mark(name: &str) -> String {
+    format!("marks/{name}")
+}
 
 pub fn upload(project: &str, file_id: &str) -> String {
     format!("projects/{project}/uploads/{file_id}")

@@ -159,6 +159,13 @@ impl Storage {
         Ok(file.flush().await?)
     }
 
+    pub async fn has(&self, key: &str) -> Result<bool, Error> {
+        match self.store.head(&key.into()).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(false),
+            other => Ok(other.map(|_| true)?),
+        }
+    }
+
     /// Succeeds if the object is gone already.
     pub async fn delete(&self, key: &str) -> Result<(), Error> {
         match self.store.delete(&key.into()).await {

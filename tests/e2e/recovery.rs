@@ -189,3 +189,20 @@ async fn a_worker_does_not_join_a_pool_with_a_storage_of_its_own() {
     let error = Workspace::new().luthier("worker --database-url postgres:///pool?host=/absent").fails().await;
     assert_mentions(&error, &["LUTHIER_STORAGE_URL", "servers use"]);
 }
+
+#[tokio::test]
+async fn no_process_starts_with_another_storage_until_the_files_are_moved_there() {
+    let workspace = Workspace::new();
+    let other = format!("--storage-url file://{}", workspace.path("other").display());
+    let service = Service::start(&workspace, &mut workspace.luthier("serve --no-worker")).await;
+    let id = service.submit(&workspace).await;
+    let causes = ["other is not this database's", "data/storage", "LUTHIER_STORAGE_URL", "copy every object"];
+    assert_mentions(&workspace.luthier(&format!("worker {other}")).fails().await, &causes);
+    service.process.signal(Signal::SIGTERM);
+    service.process.wait().await;
+    assert_mentions(&workspace.luthier(&format!("serve {other}")).fails().await, &causes);
+
+    fs::rename(workspace.path("data/storage"), workspace.path("other")).unwrap();
+    let moved = Service::start(&workspace, &mut workspace.luthier(&format!("serve {other}"))).await;
+    assert_eq!(moved.result(&id).await.losses.len(), 6);
+}
