@@ -11,7 +11,8 @@ chmod 755 "$work"
 
 tar -xzf "$("$source/deploy/release.sh" "$work")" -C "$work"
 archive=$(echo "$work"/luthier-*-linux)
-cargo install --locked --git "file://$source" --root "$work/cargo" --target-dir "${CARGO_TARGET_DIR:-$source/target}" luthier
+# From cold: in the checkout's target folder, cargo would take the binary that is there and build nothing.
+cargo install --locked --git "file://$source" --root "$work/cargo" --target-dir "$work/target" luthier
 
 cd "$work"
 for luthier in "$archive/luthier" "$work/cargo/bin/luthier"; do
