@@ -112,7 +112,10 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Serve(args) => block_on(serve::run(args)),
+        Command::Serve(args) => {
+            release_large_buffers();
+            block_on(serve::run(args))
+        }
         Command::Worker(args) => block_on(worker::run(args)),
         Command::Submit(args) => block_on(submit::run(args)),
         Command::Jobs(args) => block_on(jobs::run(args)),
@@ -133,6 +136,16 @@ fn run(command: Command) -> anyhow::Result<()> {
             terminal::print_bytes(&script)
         }
         Command::Task => child::main(),
+    }
+}
+
+/// glibc raises this threshold as large blocks are freed, unless it is set. Each thread's heap then keeps the buffers of
+/// past uploads, and a server grows with every one.
+fn release_large_buffers() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and no other thread has started.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
     }
 }
 

@@ -48,6 +48,8 @@ pub fn metrics(step: u64, total_steps: u64) -> Metrics {
 pub async fn prepare(args: &Args, db: &Db, url: &str) -> Result<Stored> {
     let mut sql = PgConnection::connect(url).await?;
     sql.execute("DELETE FROM jobs WHERE status <> 'succeeded'; DELETE FROM workers").await?;
+    // No file outlives a run, so the next may use another storage.
+    sql.execute("DELETE FROM storage_mark").await?;
     if ids(&mut sql, "succeeded").await?.len() != args.jobs as usize + 1 {
         eprintln!("storing {} jobs; this takes minutes", args.jobs);
         sql.execute("TRUNCATE jobs CASCADE").await?;
