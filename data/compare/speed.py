@@ -6,8 +6,6 @@ MODEL has a byte-level tokenizer. A SentencePiece one of up to 32,000 pieces is 
 Luthier's time is its whole process. The peer's is the faster of one process and one a core; it leaves out imports and
 loading the tokenizer, and builds no masks. The two must give the same ids. Each time is the least of three runs.
 With --scale, the first file is instead repeated to 100 MB and 1 GB, and Luthier's time and peak memory are given.
-
-Needs: pip install transformers datasets sentencepiece protobuf
 """
 
 import argparse

@@ -4,7 +4,6 @@ usage: templates.py LUTHIER
 
 Each template gets a byte-level tokenizer that knows its control tokens. Fails if a question is trained, an answer is
 not, or a row that transformers renders whole is refused or gets other tokens.
-Needs: pip install transformers trl
 """
 
 import json
