@@ -91,6 +91,11 @@ impl Matrix {
         Self { cols: self.cols + margin, ..self }
     }
 
+    /// Logits or their gradient, with the spare columns up to the next multiple of 8.
+    pub fn padded(self) -> Self {
+        self.with_margin(self.cols.next_multiple_of(8) - self.cols)
+    }
+
     /// Bytes of the elements alone, without the gaps between rows.
     pub const fn bytes(self) -> usize {
         self.rows * self.cols * self.dtype.size()

@@ -1,6 +1,6 @@
 //! The output head, which is also the embedding.
 
-use luthier_kernels::{DType, Embed, Linear, LinearBackward, LinearShape, Matrix, Storage};
+use luthier_kernels::{DType, Embed, Linear, LinearBackward, LinearShape, Storage};
 use rand::RngExt;
 
 use super::linear::load;
@@ -44,11 +44,6 @@ pub fn large() -> Vec<Check> {
     vec![check("large", 130, 256, 151_936, DType::Bf16), check("large and odd", 301, 1024, 32_003, DType::Bf16)]
 }
 
-/// Logits or their gradient, with the columns up to the next multiple of 8.
-pub fn padded(logits: Matrix) -> Matrix {
-    logits.with_margin(logits.cols.next_multiple_of(8) - logits.cols)
-}
-
 fn run(rig: &mut Rig, tokens: usize, shape: &LinearShape, stored: DType, extras: Extras) -> Outcome {
     let (inputs, vocabulary, act) = (shape.inputs, shape.outputs, Format::of(rig.act));
     let bias = extras.bias.then(|| rig.noise(1, vocabulary, 1.0).values);
@@ -69,20 +64,24 @@ fn run(rig: &mut Rig, tokens: usize, shape: &LinearShape, stored: DType, extras:
     let op = Embed { table: layer, tokens: indices, scale: extras.scale, positions, to: embedded };
     rig.run(&[embedded], |backend| backend.embed(op))?;
     rig.expect(embedded, |t, k| {
-        let position = learned.as_ref().map_or(0.0, |learned| learned[tree.positions[t] as usize][k]);
-        weight(words[t] as usize, k) * extras.scale + position
+        // Each operation widens an estimate, so only those that the case has are applied.
+        let row = weight(words[t] as usize, k);
+        let scaled = if extras.scale == 1.0 { row } else { row * extras.scale };
+        learned.as_ref().map_or(scaled, |learned| scaled + learned[tree.positions[t] as usize][k])
     })?;
 
     let (x, x_values) = rig.noisy("x", Layout::strided(rig.act, tokens, inputs), 1.0)?;
     let y = rig.output("logits", Layout::strided(DType::F32, tokens, vocabulary))?;
-    rig.run(&[padded(y)], |backend| backend.linear(Linear { layer, x, y, dropout_keys: None }))?;
+    rig.run(&[y.padded()], |backend| backend.linear(Linear { layer, x, y, dropout_keys: None }))?;
     rig.expect_sample(y, |t, word| {
-        sum(inputs, |k| weight(word, k) * x_values[t][k]) + bias.as_ref().map_or(0.0, |bias| bias[word])
+        let product = sum(inputs, |k| weight(word, k) * x_values[t][k]);
+        bias.as_ref().map_or(product, |bias| product + bias[word])
     })?;
 
     let (dy, dy_values) = rig.noisy("d_logits", Layout::strided(rig.act, tokens, vocabulary), 1.0)?;
-    let zero_padded = Table::from_fn(tokens, padded(dy).cols, |t, word| dy_values[t].get(word).copied().unwrap_or(0.0));
-    rig.write(padded(dy), &zero_padded.encode(rig.act))?;
+    let zero_padded =
+        Table::from_fn(tokens, dy.padded().cols, |t, word| dy_values[t].get(word).copied().unwrap_or(0.0));
+    rig.write(dy.padded(), &zero_padded.encode(rig.act))?;
     let dx = rig.output("dx", Layout::strided(rig.act, tokens, inputs))?;
     let gradients = rig.output("gradients", Layout::dense(DType::F32, 1, 8))?;
     let op = LinearBackward { layer, x, dy, dx: Some(dx), gradients, dropout_keys: None };

@@ -1,9 +1,8 @@
 //! Cross-entropy.
 
-use luthier_kernels::{CrossEntropy, DType, Targets};
+use luthier_kernels::{CrossEntropy, DType, Matrix, Targets};
 use rand::RngExt;
 
-use super::head::padded;
 use crate::estimate::{Estimate, Format, log_sum_exp};
 use crate::rig::{Layout, Rig};
 use crate::table::Table;
@@ -91,7 +90,7 @@ fn run(rig: &mut Rig, Case { rows, vocabulary, most_targets, logit, gradient, we
         d_logits: gradient.then_some(rig.output("d_logits", Layout::strided(rig.act, rows, vocabulary))?),
     };
     let scores = op.scores.slice_rows(OTHER_TARGETS..OTHER_TARGETS + own.len());
-    let written: Vec<_> = op.d_logits.map(padded).into_iter().chain([scores]).collect();
+    let written: Vec<_> = op.d_logits.map(Matrix::padded).into_iter().chain([scores]).collect();
     rig.run(&written, |backend| backend.cross_entropy(op))?;
 
     // A device may change a logit's base before it subtracts the largest.
@@ -115,5 +114,5 @@ fn run(rig: &mut Rig, Case { rows, vocabulary, most_targets, logit, gradient, we
         };
         (probability * all - hits) * WEIGHT
     })?;
-    rig.expect_zero(padded(d_logits).slice_cols(vocabulary..padded(d_logits).cols))
+    rig.expect_zero(d_logits.padded().slice_cols(vocabulary..d_logits.padded().cols))
 }

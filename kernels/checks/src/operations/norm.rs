@@ -108,7 +108,8 @@ fn run(rig: &mut Rig, Case { tokens, width, kind, deltas, bias, mean, size }: Ca
     rig.expect(op.inverse_rms, |t, _| inverse[t])?;
     rig.expect(op.unit, |t, i| after[t][i] * inverse[t])?;
     rig.expect(op.y, |t, i| {
-        (after[t][i] * inverse[t]).rounded(act) * weights[0][i] + biases.as_ref().map_or(0.0, |biases| biases[0][i])
+        let weighted = (after[t][i] * inverse[t]).rounded(act) * weights[0][i];
+        biases.as_ref().map_or(weighted, |biases| weighted + biases[0][i])
     })?;
 
     let (dy, dy_values) = rig.noisy("dy", narrow.with_margin(8), size.min(1.0))?;
@@ -120,8 +121,12 @@ fn run(rig: &mut Rig, Case { tokens, width, kind, deltas, bias, mean, size }: Ca
     let row_gradient = |t| {
         let (g, unit): (Vec<_>, Vec<_>) =
             (0..width).map(|i| (dy_values.at(t, i) * weights[0][i], unit.at(t, i))).unzip();
-        let mean = if kind == NormKind::Layer { sum(width, |i| g[i]) / width as f32 } else { Estimate::exact(0) };
-        rms_gradient(&g, &unit, inverse.at(t, 0)).into_iter().map(|value| value - mean * inverse.at(t, 0)).collect()
+        let gradient = rms_gradient(&g, &unit, inverse.at(t, 0));
+        if kind == NormKind::Rms {
+            return gradient;
+        }
+        let shift = sum(width, |i| g[i]) / width as f32 * inverse.at(t, 0);
+        gradient.into_iter().map(|value| value - shift).collect()
     };
     let gradient: Vec<Vec<_>> = (0..tokens).map(row_gradient).collect();
     rig.expect(d_residual, |t, i| gradient[t][i] + before[t][i])?;

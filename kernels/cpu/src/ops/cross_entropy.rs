@@ -1,6 +1,6 @@
 use std::f32::consts::LOG2_E;
 
-use luthier_kernels::{CrossEntropy, Matrix};
+use luthier_kernels::CrossEntropy;
 
 use super::{Context, shape, total_bytes};
 use crate::simd::math::exp2;
@@ -18,8 +18,7 @@ pub fn run<V: Simd, E: Element>(cx: &Context, op: CrossEntropy) {
     let scores = cx.buffers.output::<f32>(op.scores, [op.scores.rows, 2]);
     let weights = op.target_weights.map(|weights| cx.buffers.input::<f32>(weights, [op.targets.tokens.rows, 1]));
     let weight = |target: usize| weights.map_or(1.0, |weights| weights.row(target)[0]);
-    let padded = |matrix: Matrix| matrix.with_margin(matrix.cols.next_multiple_of(8) - matrix.cols);
-    let d_logits = op.d_logits.map(|matrix| cx.buffers.output::<E>(padded(matrix), shape(padded(op.logits))));
+    let d_logits = op.d_logits.map(|matrix| cx.buffers.output::<E>(matrix.padded(), shape(op.logits.padded())));
 
     cx.timed("cross_entropy", 5 * rows * vocabulary, op.logits.bytes() + total_bytes(op.d_logits), || {
         cx.pool.for_rows::<V>(

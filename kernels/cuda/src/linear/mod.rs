@@ -66,8 +66,7 @@ impl Layer {
                 times_transpose(gpu, "head", op.x, self.table().slice_rows(span), output)?;
             }
             let Some(bias) = self.bias else { return Ok(()) };
-            let [y, bias] = [op.y, bias].map(|matrix| matrix.with_margin(n.next_multiple_of(8) - n));
-            return rows::scale_and_add(gpu, y, 1.0, Some(bias), None);
+            return rows::scale_and_add(gpu, op.y.padded(), 1.0, Some(bias.padded()), None);
         }
         let maxima = match (scratch.dropout(self.adapter.as_ref(), op.dropout_keys), &self.adapter) {
             (Some(dropout), _) => dropout.project_input(gpu, op.x).map(|()| None)?,

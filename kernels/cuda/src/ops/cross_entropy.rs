@@ -20,14 +20,13 @@ pub fn run(gpu: &mut Gpu, op: CrossEntropy) -> Result<()> {
     expect_dense(op.scores, DType::F32, targets, 2);
     op.target_weights.into_iter().for_each(|weights| expect_dense(weights, DType::F32, targets, 1));
     op.d_logits.into_iter().for_each(|d_logits| expect(d_logits, gpu.target.act, rows, vocabulary));
-    let padded = |matrix: Matrix| matrix.with_margin(vocabulary.next_multiple_of(8) - vocabulary);
     let arguments = [
-        gpu.rows(padded(op.logits)),
+        gpu.rows(op.logits.padded()),
         gpu.pointer(op.targets.starts),
         gpu.pointer(op.targets.tokens),
         op.weight.into(),
         gpu.pointer(op.scores),
-        gpu.rows(op.d_logits.map(padded)),
+        gpu.rows(op.d_logits.map(Matrix::padded)),
         vocabulary.into(),
         gpu.pointer(op.target_weights),
     ];
