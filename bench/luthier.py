@@ -54,9 +54,8 @@ def start(spec: Spec, output: Path, device: str, *flags: str) -> subprocess.Pope
     return process
 
 
-def train(spec: Spec, output: Path, device: str, *flags: str) -> Timing:
-    """Steps are timed from outside, as their lines arrive. Memory is resident on a CPU, and the plan's on a GPU."""
-    started = time.perf_counter()
+def timed_lines(spec: Spec, output: Path, device: str, *flags: str) -> tuple[list[tuple[Row, float]], int]:
+    """Trains. Gives each line with the time at which it came, and the peak resident MiB."""
     process = start(spec, output, device, *flags)
     assert process.stdout and process.stderr
     lines = [(json.loads(line), time.perf_counter()) for line in process.stdout]
@@ -65,11 +64,18 @@ def train(spec: Spec, output: Path, device: str, *flags: str) -> Timing:
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         raise RuntimeError(f"luthier train ended with {process.returncode}: {errors.strip()[-2000:]}")
+    return lines, usage.ru_maxrss >> 10
+
+
+def train(spec: Spec, output: Path, device: str, *flags: str) -> Timing:
+    """Steps are timed from outside, as their lines arrive. Memory is resident on a CPU, and the plan's on a GPU."""
+    started = time.perf_counter()
+    lines, resident = timed_lines(spec, output, device, *flags)
     steps, ends = zip(*[(line, end) for line, end in lines if "step" in line], strict=True)
     planned = steps[-1]["memory_bytes"] >> 20
     return Timing(
         tokens_per_second([step["tokens"] for step in steps], list(ends)),
-        usage.ru_maxrss >> 10 if device == "cpu" else planned,
+        resident if device == "cpu" else planned,
         [step["train_loss"] for step in steps],
         f"{steps[-1]['tokens']} tokens in the last step, {ends[0] - started:.1f} s to the first, planned {planned} MiB",
         lines[-1][0].get("profile", []),

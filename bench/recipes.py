@@ -96,11 +96,7 @@ def dpo(data: Path, folder: Path) -> Figures:
 
 def timed_steps(spec: Spec, folder: Path) -> tuple[list[Row], list[float]]:
     """Each step's metrics, and when they came."""
-    with luthier.start(spec, folder, "cpu") as process:
-        assert process.stdout and process.stderr
-        lines = [(json.loads(line), time.perf_counter()) for line in process.stdout]
-        errors = process.stderr.read()
-    assert process.returncode == 0, errors
+    lines, _ = luthier.timed_lines(spec, folder, "cpu")
     return [line for line, _ in lines if "train_loss" in line], [end for line, end in lines if "train_loss" in line]
 
 
@@ -130,7 +126,7 @@ def seconds_of(*arguments: object) -> tuple[float, str]:
 def generation(data: Path, folder: Path) -> Figures:
     """Tokens after the first: a long answer's time less that of a single token."""
     adapter = short_adapter(data, folder)
-    ask = partial(seconds_of, "generate", adapter, PROMPT, "--temperature=0", "--json", "--max-tokens")
+    ask = partial(seconds_of, "generate", adapter, PROMPT, "--device=cpu", "--temperature=0", "--json", "--max-tokens")
     (short, _), (long, output) = min(ask(1), ask(1)), ask(GENERATED_TOKENS)
     assert json.loads(output.splitlines()[-1])["completion_tokens"] == GENERATED_TOKENS, output
     peer = recipe_peers.generation_speed(SMOL, adapter, PROMPT, GENERATED_TOKENS)
