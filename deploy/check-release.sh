@@ -5,7 +5,7 @@ set -euo pipefail
 source=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 service=
-trap '[[ -z $service ]] || { kill "$service"; wait "$service"; }; rm -rf "$work"' EXIT
+trap '[[ -z $service ]] || { kill "$service" && wait "$service"; } || true; rm -rf "$work"' EXIT
 # The private Postgres of a service that root starts runs as another user.
 chmod 755 "$work"
 
@@ -19,7 +19,7 @@ for luthier in "$archive/luthier" "$work/cargo/bin/luthier"; do
     export LUTHIER_DATA_DIR=$work/data-$RANDOM
     "$luthier" serve --listen 127.0.0.1:0 &
     service=$!
-    until "$luthier" jobs list > /dev/null 2>&1; do kill -0 "$service" && sleep 0.2; done
+    until "$luthier" jobs list > /dev/null 2>&1; do kill -0 "$service"; sleep 0.2; done
     url=$(grep -o 'http://[0-9.:]*' "$LUTHIER_DATA_DIR/service.json")
 
     job=$("$luthier" submit "$archive/examples/job.yaml")
