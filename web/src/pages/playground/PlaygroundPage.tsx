@@ -17,7 +17,8 @@ const LENGTHS = [64, 128, 256, 512, 1024];
 
 export function PlaygroundPage() {
   const { query } = useRoute();
-  const recent = useQuery(recentJobsQuery);
+  // A newer job would take the place of the default one, and of its conversation.
+  const recent = useQuery({ ...recentJobsQuery, refetchOnWindowFocus: false });
   const start = (
     <a className="button primary" href={link("/new")}>
       New job
