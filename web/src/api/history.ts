@@ -83,13 +83,17 @@ async function follow(id: string, history: History, report: (history: History) =
     history = extend(history, arrivals.splice(0));
     report(history);
   };
-  const timer = setInterval(flush, drawInterval(history));
+  const tick = () => {
+    flush();
+    timer = setTimeout(tick, drawInterval(history));
+  };
+  let timer = setTimeout(tick, drawInterval(history));
   try {
     const params = { path: { id }, header: { "Last-Event-ID": history.lastEventId } };
     const stream = api.GET("/v1/fine_tuning/jobs/{id}/events/stream", { params, signal, parseAs: "stream" });
     for await (const data of events(stream)) arrivals.push(JSON.parse(data) as JobEvent);
   } finally {
-    clearInterval(timer);
+    clearTimeout(timer);
     flush();
   }
 }

@@ -19,15 +19,17 @@ export const curlBody = (body: unknown) => [
   `-d ${shellWord(literal(body, ""))}`,
 ];
 
+export const pythonClient = (service: string) => `import os
+
+from openai import OpenAI
+
+client = OpenAI(base_url=${literal(`${service}/v1`)}, api_key=os.environ["LUTHIER_API_KEY"])`;
+
 function python(spec: Spec, service: string): string {
   const { model, training_file, ...rest } = spec;
   const fields = { model, training_file, ...(Object.keys(rest).length ? { extra_body: rest } : {}) };
   return [
-    "import os",
-    "",
-    "from openai import OpenAI",
-    "",
-    `client = OpenAI(base_url=${literal(`${service}/v1`)}, api_key=os.environ["LUTHIER_API_KEY"])`,
+    pythonClient(service),
     "job = client.fine_tuning.jobs.create(",
     ...Object.entries(fields).map(([name, value]) => `    ${name}=${literal(value, "    ", PYTHON_WORDS)},`),
     ")",

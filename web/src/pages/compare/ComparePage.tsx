@@ -9,7 +9,7 @@ import { Page } from "../../ui/Layout";
 import { Empty, Loading, Problem } from "../../ui/States";
 import { Differences } from "./Differences";
 import { Overlay } from "./Overlay";
-import { compare } from "./runs";
+import { compare, type Comparison } from "./runs";
 
 const refetchInterval = ({ state }: { state: { data?: Job } }) => !!state.data && isActive(state.data) && 5000;
 
@@ -20,7 +20,6 @@ export function ComparePage() {
   const queries = useQueries({ queries: ids.map((id) => ({ ...jobQuery(id), refetchInterval })) });
   const jobs = queries.flatMap(({ data }) => data ?? []);
   const comparison = compare(jobs, query.get("colour"), useQuery(filesQuery).data);
-  const [pointed, setPointed] = useState<string>();
   const others = useQuery(recentJobsQuery).data?.filter(({ id }) => !ids.includes(id)) ?? [];
   const names = distinctNames(others);
   const add = (
@@ -42,17 +41,21 @@ export function ComparePage() {
         </Empty>
       )}
       {jobs.length ? (
-        <>
-          <Overlay comparison={comparison} pointed={pointed} />
-          <Differences
-            comparison={comparison}
-            onPoint={setPointed}
-            onRemove={(removed) => setIds(ids.filter((id) => id !== removed))}
-          />
-        </>
+        <Compared comparison={comparison} onRemove={(removed) => setIds(ids.filter((id) => id !== removed))} />
       ) : (
         queries.some(({ isPending }) => isPending) && <Loading />
       )}
     </Page>
+  );
+}
+
+/** Holds what is pointed at, so that pointing does not compare the jobs again. */
+function Compared({ comparison, onRemove }: { comparison: Comparison; onRemove: (id: string) => void }) {
+  const [pointed, setPointed] = useState<string>();
+  return (
+    <>
+      <Overlay comparison={comparison} pointed={pointed} />
+      <Differences comparison={comparison} onPoint={setPointed} onRemove={onRemove} />
+    </>
   );
 }

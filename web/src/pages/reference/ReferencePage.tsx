@@ -3,7 +3,7 @@ import { useState } from "react";
 import { send, SERVICE } from "../../api/client";
 import { SETTLED } from "../../api/queries";
 import { words } from "../../lib/format";
-import { literal } from "../../lib/spec";
+import { pythonClient } from "../../lib/snippets";
 import { CodeBlock } from "../../ui/Controls";
 import { Card, Page } from "../../ui/Layout";
 import { Loaded } from "../../ui/States";
@@ -11,11 +11,7 @@ import type { Description } from "./openapi";
 import { Route } from "./Route";
 
 const ADDRESS = `${SERVICE}/openapi.json`;
-const QUICK_START = `import os
-
-from openai import OpenAI
-
-client = OpenAI(base_url=${literal(`${SERVICE}/v1`)}, api_key=os.environ["LUTHIER_API_KEY"])
+const QUICK_START = `${pythonClient(SERVICE)}
 file = client.files.create(file=open("train.jsonl", "rb"), purpose="fine-tune")
 job = client.fine_tuning.jobs.create(model="HuggingFaceTB/SmolLM2-135M-Instruct", training_file=file.id)`;
 
