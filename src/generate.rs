@@ -177,13 +177,7 @@ fn complete_here(
     request: &ChatRequest,
     show: impl Fn(&str) -> anyhow::Result<()>,
 ) -> anyhow::Result<Completion> {
-    let sampling = Sampling {
-        max_tokens: request.max_tokens.map(|tokens| tokens as usize),
-        temperature: request.temperature.unwrap_or_default(),
-        top_p: request.top_p.unwrap_or(1.0),
-        seed: request.seed.unwrap_or_default() as u64,
-        stop: request.stops().into(),
-    };
+    let sampling = Sampling::requested(request, 0);
     let last = request.messages.last().and_then(|message| message["content"].as_str()).unwrap_or_default();
     let prompt = if raw { chat.text_prompt(last) } else { chat.prompt(&json!(request.messages), None) }?;
     let (mut answer, mut shown) = (generator.begin_after(chat, prompt, &sampling)?, Ok(()));

@@ -54,10 +54,8 @@ impl Checkpoint {
 
 impl Db {
     /// See [`Checkpoint::result`]. The caller has checked whose job it is.
-    pub async fn result_checkpoint(&self, job_id: &str) -> Result<Option<Checkpoint>> {
-        let status = sqlx::query_scalar!("SELECT status FROM jobs WHERE id = $1", job_id);
-        let Some(status) = status.fetch_optional(&self.pool).await? else { return Ok(None) };
-        Ok(Checkpoint::result(&self.checkpoints(job_id).await?, decode(status)?).cloned())
+    pub async fn result_checkpoint(&self, job_id: &str, status: Status) -> Result<Option<Checkpoint>> {
+        Ok(Checkpoint::result(&self.checkpoints(job_id).await?, status).cloned())
     }
 
     pub async fn checkpoint(&self, project: &str, id: &str) -> Result<Option<Checkpoint>> {

@@ -16,7 +16,7 @@ use sqlx::PgTransaction;
 pub use ending::{Acceptance, Ending};
 
 use crate::control::{enter, waiting};
-use crate::{Db, Error, Grants, Result, decode, queue, text, workers};
+use crate::{Db, Error, Result, decode, queue, text, workers};
 
 /// The kinds of work on a job. They are claimed apart, so that a preflight never waits behind a training run.
 #[derive(Clone, Copy, Debug)]
@@ -117,10 +117,6 @@ impl Db {
 }
 
 impl Lease {
-    pub async fn grants(&self) -> Result<Grants> {
-        self.db.job_grants(&self.job_id).await
-    }
-
     /// Keeps the lease. It writes only when a tenth of the lease has passed, so it can be called often.
     pub async fn heartbeat(&self) -> Result<Directive> {
         let beat = sqlx::query!(

@@ -56,9 +56,9 @@ impl Db {
         query.fetch_all(&self.pool).await?.into_iter().map(decode).collect()
     }
 
-    pub async fn worker_count(&self) -> Result<u64> {
-        let query = sqlx::query_scalar!(r#"SELECT count(*) AS "count!" FROM workers WHERE expires_at > now()"#);
-        Ok(query.fetch_one(&self.pool).await? as u64)
+    /// The workers in the pool. Each takes every kind of task.
+    pub async fn worker_names(&self) -> Result<Vec<String>> {
+        Ok(sqlx::query_scalar!("SELECT name FROM workers WHERE expires_at > now()").fetch_all(&self.pool).await?)
     }
 
     /// Newest first, naming only the jobs of `project`.

@@ -60,7 +60,7 @@ impl Prepared {
         let epochs = self.schedule.epoch(total);
         let evaluations =
             self.job.spec.evaluation.every_steps.map_or(epochs, |every| total as f64 / every as f64).ceil();
-        let validation_rows = self.validation.as_ref().map_or(0, |data| data.len()) + self.schedule.held_out().len();
+        let validation_rows = self.validation_items().len();
         // DPO scores each pair once more, for its reference.
         let references =
             if self.job.spec.method.kind == MethodType::Dpo { total as f64 / epochs.max(1.0) } else { 0.0 };

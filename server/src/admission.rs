@@ -17,17 +17,9 @@ const HUB_PATIENCE: Duration = Duration::from_secs(3);
 /// Checks everything that the spec names, and gives the ids of the files and checkpoints among it.
 pub(crate) async fn admit(app: &App, caller: &Caller, spec: &JobSpec) -> ApiResult<Vec<String>> {
     let mut grants = app.db.grants(&caller.project).await?;
-    let sources = [
-        ("training_file", Some(&spec.training_file)),
-        ("validation_file", spec.validation_file.as_ref()),
-        ("init_adapter", spec.init_adapter.as_ref()),
-        ("resume_from", spec.resume_from.as_ref()),
-    ];
     let (for_sources, mut ids) = (access(app, grants.clone()), Vec::new());
-    for (param, source) in sources {
-        if let Some(source) = source {
-            ids.extend(admit_source(app, caller, &for_sources, param, source).await?);
-        }
+    for (param, source) in spec.sources() {
+        ids.extend(admit_source(app, caller, &for_sources, param, source).await?);
     }
     if caller.admin {
         grants.allow_model_folder(&spec.model);

@@ -64,7 +64,7 @@ pub(crate) async fn prometheus(State(app): AppState) -> ApiResult<impl IntoRespo
     for (kind, count) in app.db.task_counts().await? {
         tasks.get_or_create(&[("kind", kind)]).set(count as i64);
     }
-    let workers = ConstGauge::new(app.db.worker_count().await? as i64);
+    let workers = ConstGauge::new(app.db.worker_names().await?.len() as i64);
     let mut registry = Registry::with_prefix("luthier");
     registry.register("jobs", "Jobs of all projects", jobs);
     registry.register("tasks", "Previews, chats and exports that wait or run", tasks);

@@ -59,6 +59,17 @@ fn default_seed() -> u64 {
 }
 
 impl JobSpec {
+    /// The fields that name files, each with what it names.
+    pub fn sources(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        let fields = [
+            ("training_file", Some(&self.training_file)),
+            ("validation_file", self.validation_file.as_ref()),
+            ("init_adapter", self.init_adapter.as_ref()),
+            ("resume_from", self.resume_from.as_ref()),
+        ];
+        fields.into_iter().filter_map(|(param, source)| Some((param, source?.as_str())))
+    }
+
     /// A spec with every other setting at its default.
     pub fn new(model: impl Into<String>, training_file: impl Into<String>) -> Self {
         Self {

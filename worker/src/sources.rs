@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use chrono::Utc;
-use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use luthier_data::{InputFile, Slice};
 use luthier_engine::Job;
 use luthier_engine::import::CHECKPOINT_FILES;
@@ -41,18 +41,6 @@ pub(crate) struct Resolved {
     /// None if there are `faults`.
     pub pins: Option<Pins>,
     pub faults: Vec<Finding>,
-}
-
-/// The fields of a spec that name files.
-pub(crate) fn fields(spec: &JobSpec) -> impl Iterator<Item = (&'static str, &str)> {
-    let sources = [
-        Some(&spec.training_file),
-        spec.validation_file.as_ref(),
-        spec.init_adapter.as_ref(),
-        spec.resume_from.as_ref(),
-    ];
-    let named = [TRAINING, VALIDATION, INIT_ADAPTER, RESUME_FROM].into_iter().zip(sources);
-    named.filter_map(|(param, source)| Some((param, source?.as_str())))
 }
 
 /// The files that may be read from the folder that a field names, the adapter's config first. None for data.
@@ -102,7 +90,7 @@ impl Sources<'_> {
         datasets: &mut BTreeMap<String, String>,
     ) -> Result<(LocalFiles, Vec<Finding>), Error> {
         let (mut files, mut faults) = (LocalFiles::default(), Vec::new());
-        for (param, source) in fields(spec) {
+        for (param, source) in spec.sources() {
             if let Some(names) = folder_files(param) {
                 let place = if param == INIT_ADAPTER { &mut files.init_adapter } else { &mut files.resume_from };
                 *place = noted(self.folder(param, source, &names).await, param, &mut faults)?;
@@ -218,8 +206,8 @@ async fn fetch_all(
     folder: &Path,
 ) -> Result<Vec<InputFile>, Error> {
     tokio::fs::create_dir_all(folder).await?;
-    for batch in files.chunks(TRANSFERS_AT_ONCE) {
-        try_join_all(batch.iter().map(|(file, path)| storage.get_file(&file.object, path))).await?;
-    }
-    Ok(files.into_iter().map(|(file, path)| InputFile::new(path, &file.name)).collect())
+    let fetch = async |(file, path): (&StoredFile, PathBuf)| {
+        storage.get_file(&file.object, &path).await.map(|()| InputFile::new(path, &file.name))
+    };
+    stream::iter(files).map(fetch).buffered(TRANSFERS_AT_ONCE).try_collect().await
 }

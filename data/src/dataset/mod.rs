@@ -131,8 +131,11 @@ impl Dataset {
     pub(crate) fn duplicates(&self) -> Option<Finding> {
         let sorted = self.sorted_hashes();
         let count = sorted.windows(2).filter(|pair| pair[0] == pair[1]).count();
+        if count == 0 {
+            return None;
+        }
         let is_repeated = |hash: &u64| sorted.get(sorted.partition_point(|other| other < hash) + 1) == Some(hash);
-        let (first, hash) = self.hashes().take_while(|_| count > 0).find(|(_, hash)| is_repeated(hash))?;
+        let (first, hash) = self.hashes().find(|(_, hash)| is_repeated(hash))?;
         let (second, _) = self.hashes().filter(|other| other.1 == hash).nth(1)?;
         let message =
             format!("{count} of {} rows repeat an earlier row exactly, as row {second} does row {first}", self.len());

@@ -2,7 +2,6 @@
 
 mod stream;
 
-use std::io;
 use std::path::Path;
 
 use chrono::NaiveDate;
@@ -84,11 +83,6 @@ impl Encoder {
     pub fn template_tokens(&self, dataset: &Dataset) -> Vec<(u32, String)> {
         let named = |&id: &u32| Some((id, self.chat.tokenizer.token_text(id)?));
         dataset.facts.template_tokens.iter().filter_map(named).collect()
-    }
-
-    /// Writes the tokenizer's files into an existing folder, with the template that was trained.
-    pub fn export(&self, to: &Path) -> io::Result<()> {
-        self.chat.save(to)
     }
 
     fn encode_row(&self, row: Row, notes: &mut Vec<Finding>) -> Result<Encoded, Finding> {

@@ -56,8 +56,12 @@ impl Encoder {
             raw_text &= encoded.kind == Kind::Text;
             overlong |= encoded.overlong;
             for tokens in &encoded.sequences {
-                for &id in tokens.ids.iter().take_while(|_| encoded.kind == Kind::Conversation) {
-                    in_conversations.get_mut(id as usize).into_iter().for_each(|seen| *seen = true);
+                if encoded.kind == Kind::Conversation {
+                    for &id in &tokens.ids {
+                        if let Some(seen) = in_conversations.get_mut(id as usize) {
+                            *seen = true;
+                        }
+                    }
                 }
                 let stored = match &mut blocks {
                     Some(blocks) => {

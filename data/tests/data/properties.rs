@@ -83,7 +83,7 @@ fn remembered_pieces_give_the_librarys_tokens() {
     let texts: Vec<String> = (0..200).map(|_| text()).collect();
     for (job, case) in crate::tokenizers::cases().1 {
         let (encoder, exported) = (job.open().unwrap(), tempfile::tempdir().unwrap());
-        encoder.export(exported.path()).unwrap();
+        encoder.chat().save(exported.path()).unwrap();
         let library = tokenizers::Tokenizer::from_file(exported.path().join("tokenizer.json")).unwrap();
         for text in &texts {
             let expected = library.encode(text.as_str(), true).unwrap();

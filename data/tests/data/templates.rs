@@ -94,7 +94,7 @@ fn the_export_carries_the_template_that_was_trained() {
     let rows = [chat(&["Q", "A"]), json!({"text": "Maple"})];
     for job in [Job::on("metaspace"), Job::new(), Job::new().data("chat_template", template("inst"))] {
         let exported = Job::on("byte_level");
-        job.open().unwrap().export(exported.model.path()).unwrap();
+        job.open().unwrap().chat().save(exported.model.path()).unwrap();
         assert!(exported.model.path().join("chat_template.jinja").exists());
         assert_eq!(exported.encode(&rows).fingerprint(), job.encode(&rows).fingerprint());
     }
@@ -107,7 +107,7 @@ fn the_exported_template_defaults_to_the_jobs_variables() {
     let variables = json!({"tone": "dry", "more": more, "bos_token": "B", "not a name": 1, "none": 2});
     let job = Job::new().data("chat_template", source).data("chat_template_kwargs", variables);
     let exported = Job::on("byte_level");
-    job.open().unwrap().export(exported.model.path()).unwrap();
+    job.open().unwrap().chat().save(exported.model.path()).unwrap();
 
     let trained = job.show(chat(&["Q", "A"]));
     assert!(trained.starts_with("\nBdry{"), "{trained}");

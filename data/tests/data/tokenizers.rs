@@ -42,7 +42,7 @@ fn every_kind_of_folder_and_its_export_give_the_ids_of_transformers() {
     assert_eq!(cases.len(), 17);
     for (job, case) in cases {
         let exported = Job::on("byte_level");
-        job.open().unwrap().export(exported.model.path()).unwrap();
+        job.open().unwrap().chat().save(exported.model.path()).unwrap();
         for encoder in [job.open().unwrap(), exported.open().unwrap()] {
             for (text, expected) in texts.iter().zip(case["ids"].as_array().unwrap()) {
                 let mut expected: Vec<u32> = serde_json::from_value(expected.clone()).unwrap();
@@ -90,7 +90,7 @@ fn a_prompt_is_what_training_puts_before_the_answer_also_from_the_export() {
         let before = sequence.trained.iter().position(|&trained| trained).unwrap();
 
         let exported = Job::on("byte_level");
-        job.open().unwrap().export(exported.model.path()).unwrap();
+        job.open().unwrap().chat().save(exported.model.path()).unwrap();
         for encoder in [job.open().unwrap(), exported.open().unwrap()] {
             let prompt = encoder.chat().prompt(&chat(&["Which wood?"])["messages"], None).unwrap();
             // A token that joins the prompt's end to the answer is trained, and is not the prompt's last.

@@ -24,11 +24,6 @@ impl Db {
         self.watch(TASKS)
     }
 
-    /// The workers in the pool. Each takes every kind of task.
-    pub async fn worker_names(&self) -> Result<Vec<String>> {
-        Ok(sqlx::query_scalar!("SELECT name FROM workers WHERE expires_at > now()").fetch_all(&self.pool).await?)
-    }
-
     /// How many tasks of each kind are waiting or running.
     pub async fn task_counts(&self) -> Result<Vec<(String, u64)>> {
         let query = sqlx::query!(

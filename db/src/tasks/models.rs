@@ -89,7 +89,7 @@ impl Db {
         let job = self.job(project, &format!("{}{stem}", ids::JOB_PREFIX)).await?;
         match (job.filter(|job| tuned_model_name(&job.id, &job.spec) == tuned), step) {
             (Some(job), Some(step)) => self.checkpoint(project, &ids::checkpoint(&job.id, step)).await,
-            (Some(job), None) if job.status == Status::Succeeded => self.result_checkpoint(&job.id).await,
+            (Some(job), None) if job.status == Status::Succeeded => self.result_checkpoint(&job.id, job.status).await,
             _ => Ok(None),
         }
     }

@@ -25,7 +25,7 @@ async fn a_database_of_the_first_migration_opens_whole_for_servers_that_start_at
     let events = db.events_after(&done.id, EventCursor::default(), 100).await.unwrap().events;
     let losses: Vec<_> = events.iter().filter_map(|event| Some(event.metrics()?.train_loss as f32)).collect();
     assert_eq!((events.len(), losses.len(), &done.loss_sparkline), (10, 3, &losses));
-    assert_eq!(db.result_checkpoint(&done.id).await.unwrap().unwrap().metrics.step, 3);
+    assert_eq!(db.result_checkpoint(&done.id, done.status).await.unwrap().unwrap().metrics.step, 3);
     for search in ["FIRST", "team=strings"] {
         let filter = JobFilter { search: Some(search.into()), ..JobFilter::default() };
         assert_eq!(db.jobs(&project, &filter, all).await.unwrap(), std::slice::from_ref(done));
@@ -36,7 +36,10 @@ async fn a_database_of_the_first_migration_opens_whole_for_servers_that_start_at
     let kinds = async || db.take_garbage(None, 100).await.unwrap().iter().map(|due| due.kind).collect::<Vec<_>>();
     assert_eq!(kinds().await, [GarbageKind::Job]);
     let lease = db.claim(train(), "worker", LONG).await.unwrap().unwrap();
-    assert_eq!((&lease.job_id, lease.grants().await.unwrap().roots), (&queued.id, vec!["/models/tiny".to_owned()]));
+    assert_eq!(
+        (&lease.job_id, db.job_grants(&lease.job_id).await.unwrap().roots),
+        (&queued.id, vec!["/models/tiny".to_owned()])
+    );
     lease.end(&luthier_db::Ending::Succeeded).await.unwrap();
     assert!(db.delete_job(&project, &queued.id).await.unwrap());
     assert!(kinds().await.contains(&GarbageKind::Content));

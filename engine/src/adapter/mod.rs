@@ -8,7 +8,7 @@ use std::ops::Range;
 use luthier_kernels::{LinearShape, Lora, LoraPart, Storage};
 use luthier_spec::{Finding, LoraSpec, Quantization, TargetModules};
 
-pub use peft::{ADAPTER_FILES, PeftAdapter, peft_config};
+pub use peft::{ADAPTER_FILES, PICKLED_WEIGHTS, PeftAdapter, peft_config};
 
 use crate::model::{Architecture, Module, PerProjection, Projection};
 use crate::random::Random;

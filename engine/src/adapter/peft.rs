@@ -15,7 +15,7 @@ use crate::tensors::TensorFile;
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
 /// What PEFT wrote before version 0.7.
-const PICKLED_WEIGHTS: &str = "adapter_model.bin";
+pub const PICKLED_WEIGHTS: &str = "adapter_model.bin";
 pub const ADAPTER_FILES: [&str; 2] = [CONFIG, WEIGHTS];
 
 /// Settings that change what an adapter computes. Those that add or leave out tensors are caught by the tensors.

@@ -1,5 +1,7 @@
 //! From logits to the next token.
 
+use luthier_spec::chat::ChatRequest;
+
 use crate::random::Random;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +24,17 @@ impl Default for Sampling {
 }
 
 impl Sampling {
+    /// With the API's defaults. `fallback_seed` serves a request that has none.
+    pub fn requested(request: &ChatRequest, fallback_seed: u64) -> Self {
+        Self {
+            max_tokens: request.max_completion_tokens.or(request.max_tokens).map(|tokens| tokens as usize),
+            temperature: request.temperature.unwrap_or(1.0),
+            top_p: request.top_p.unwrap_or(1.0),
+            seed: request.seed.map_or(fallback_seed, i64::cast_unsigned),
+            stop: request.stops().to_vec(),
+        }
+    }
+
     /// The sequence's token at `position`. The logits are finite.
     pub(super) fn choose(&self, logits: &[f32], position: usize) -> u32 {
         let likeliest =

@@ -10,7 +10,7 @@ use luthier_spec::{Finding, Hyperparameters};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::adapter::{AdapterLayout, PeftAdapter};
+use crate::adapter::{ADAPTER_FILES, AdapterLayout, PICKLED_WEIGHTS, PeftAdapter};
 use crate::checkpoint;
 use crate::model::Architecture;
 use crate::tensors::TorchFile;
@@ -22,9 +22,9 @@ const ARGUMENTS: &str = "training_args.bin";
 
 /// Every file that may be read in an adapter's folder or a checkpoint's, ours or the Trainer's.
 pub const CHECKPOINT_FILES: [&str; 10] = [
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
+    ADAPTER_FILES[0],
+    ADAPTER_FILES[1],
+    PICKLED_WEIGHTS,
     checkpoint::STATE,
     checkpoint::OPTIMIZER,
     checkpoint::OPTIMIZER_8BIT,

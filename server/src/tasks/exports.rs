@@ -31,9 +31,9 @@ pub(super) async fn create_export(
 ) -> ApiResult<Json<Export>> {
     let job = jobs::find(&app, &caller, &id).await?;
     let checkpoint = match &request.checkpoint {
-        Some(wanted) => (app.db.checkpoints(&job.id).await?.into_iter().find(|checkpoint| checkpoint.id == *wanted))
+        Some(wanted) => (app.db.checkpoints(&id).await?.into_iter().find(|checkpoint| checkpoint.id == *wanted))
             .ok_or_else(|| no_such("checkpoint", wanted).param("checkpoint"))?,
-        None => app.db.result_checkpoint(&job.id).await?.ok_or_else(|| {
+        None => app.db.result_checkpoint(&id, job.status).await?.ok_or_else(|| {
             let remedy = "Wait for one, or pause the job, which saves one.";
             Finding::error("no_checkpoint", format!("The job {id} has no checkpoint"), remedy)
         })?,
@@ -55,9 +55,9 @@ pub(super) async fn list_exports(
     Query(query): Query<PageQuery>,
     headers: HeaderMap,
 ) -> ApiResult<Json<Page<Export>>> {
-    let job = jobs::find(&app, &caller, &id).await?;
+    jobs::check_owner(&app, &caller, &id).await?;
     let (paging, mut exports) = (query.paging(20), Vec::new());
-    for export in app.db.exports(&caller.project, &job.id, paging).await? {
+    for export in app.db.exports(&caller.project, &id, paging).await? {
         exports.push(shown(&app, &caller, &headers, export).await?);
     }
     Ok(page(exports, paging, |export| &export.id))

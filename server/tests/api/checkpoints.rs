@@ -3,6 +3,7 @@ use std::time::Duration;
 
 use luthier_db::Ending;
 use luthier_server::Config;
+use luthier_spec::Status;
 use luthier_storage::CheckpointFiles;
 use reqwest::Method;
 use serde_json::json;
@@ -75,6 +76,9 @@ async fn the_result_is_the_last_checkpoint_or_after_an_early_stop_the_best() {
         let mut listed = service.client.checkpoints(&lease.job_id).await.unwrap();
         listed.retain(|checkpoint| checkpoint.result);
         assert_eq!(listed.iter().map(|checkpoint| checkpoint.step_number).collect::<Vec<_>>(), [expected]);
-        assert_eq!(service.db.result_checkpoint(&lease.job_id).await.unwrap().unwrap().id, listed[0].id);
+        assert_eq!(
+            service.db.result_checkpoint(&lease.job_id, Status::Succeeded).await.unwrap().unwrap().id,
+            listed[0].id
+        );
     }
 }

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::pin::pin;
 
-use futures::TryStreamExt;
-use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use hf_hub::repository::RepoTreeEntry;
 use hf_hub::{HFError, RepoTypeAny};
 use luthier_spec::Finding;
@@ -58,13 +57,10 @@ impl Hub {
         if let Err(error) = snapshot.check_grant(wanted[0].0).await {
             (snapshot, ()) = snapshot.fall_back(error, Some(()))?;
         }
-        let mut files = Vec::new();
-        for batch in wanted.chunks(TRANSFERS_AT_ONCE) {
-            let paths = try_join_all(batch.iter().map(|(file, _)| snapshot.fetch(file, None))).await?;
-            for (path, (file, slice)) in paths.into_iter().zip(batch) {
-                files.push(DataFile { path, name: format!("{}/{file}", url.id), slice: slice.clone() });
-            }
-        }
+        let fetch = async |(file, slice): (&str, _)| {
+            snapshot.fetch(file, None).await.map(|path| DataFile { path, name: format!("{}/{file}", url.id), slice })
+        };
+        let files = stream::iter(wanted).map(fetch).buffered(TRANSFERS_AT_ONCE).try_collect().await?;
         Ok(Data { files, pinned: Some(url.pinned(&listing.commit)) })
     }
 

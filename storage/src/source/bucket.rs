@@ -3,8 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use futures::TryStreamExt;
-use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use luthier_spec::Finding;
 use object_store::path::Path as Key;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
@@ -93,17 +92,11 @@ pub async fn fetch(access: &Access, url: &BucketUrl, into: &Path) -> Result<Vec<
     let below: Vec<&str> = objects.iter().filter_map(|object| object.location.as_ref().strip_prefix(&prefix)).collect();
     check_one_split(&url.to_string(), &below)?;
     tokio::fs::create_dir_all(into).await?;
-    let urls: Vec<_> = objects.into_iter().map(|object| url.with_key(object.location)).collect();
-    let file = |(index, url): (usize, &BucketUrl)| DataFile {
-        path: into.join(index.to_string()),
-        name: url.to_string(),
-        slice: None,
+    let fetch = async |(index, object): (usize, ObjectMeta)| {
+        let (url, path) = (url.with_key(object.location), into.join(index.to_string()));
+        download(&store, &url, &path).await.map(|()| DataFile { path, name: url.to_string(), slice: None })
     };
-    let files: Vec<_> = urls.iter().enumerate().map(file).collect();
-    for (urls, files) in urls.chunks(TRANSFERS_AT_ONCE).zip(files.chunks(TRANSFERS_AT_ONCE)) {
-        try_join_all(urls.iter().zip(files).map(|(url, file)| download(&store, url, &file.path))).await?;
-    }
-    Ok(files)
+    stream::iter(objects).enumerate().map(fetch).buffered(TRANSFERS_AT_ONCE).try_collect().await
 }
 
 /// Downloads those of `names` that a folder has.

@@ -6,6 +6,7 @@ use std::{fs, future, io};
 use futures::{StreamExt, TryStreamExt};
 use object_store::ObjectStore;
 
+use crate::source::blocking;
 use crate::{Error, Storage};
 
 impl Storage {
@@ -20,8 +21,7 @@ impl Storage {
     pub async fn sweep(&self, prefix: &str, unwanted: impl Fn(&str) -> bool + Send + 'static) -> Result<(), Error> {
         if let Some(root) = self.folder.clone() {
             let path = root.join(prefix);
-            let sweep = tokio::task::spawn_blocking(move || sweep_folder(&root, &path, &unwanted));
-            return Ok(sweep.await.map_err(io::Error::other)??);
+            return blocking(move || Ok(sweep_folder(&root, &path, &unwanted)?)).await;
         }
         let keys = self.store.list(Some(&prefix.into())).map_ok(|object| object.location);
         let keys = keys.try_filter(move |key| future::ready(unwanted(key.as_ref())));

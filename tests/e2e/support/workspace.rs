@@ -131,9 +131,9 @@ impl Workspace {
         command
     }
 
-    /// `luthier`, with arguments that hold no spaces. `LUTHIER_TEST_BINARY` names another build to test.
+    /// `luthier`, with arguments that hold no spaces.
     pub fn luthier(&self, arguments: &str) -> Command {
-        let mut command = self.command(std::env::var_os("LUTHIER_TEST_BINARY").unwrap_or(BINARY.into()));
+        let mut command = self.command(BINARY);
         command.args(arguments.split(' '));
         command
     }

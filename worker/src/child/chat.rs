@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
@@ -16,9 +17,14 @@ use super::{Ask, Failure, Hosting, Message, Order};
 /// Long beside a change of adapter, and short enough that every stream seems to move.
 const TURN: Duration = Duration::from_millis(100);
 
+struct Loaded {
+    folder: PathBuf,
+    adapter: Adapter,
+}
+
 struct Speaker {
     id: u64,
-    adapter: Option<(PathBuf, Adapter)>,
+    adapter: Option<Rc<Loaded>>,
     answer: Answer,
 }
 
@@ -26,8 +32,8 @@ struct Host<'a> {
     hosting: &'a Hosting,
     generator: Generator,
     chat: Chat,
-    /// The folder of the adapter that is on the device.
-    adapter: Option<PathBuf>,
+    /// The one that is on the device.
+    adapter: Option<Rc<Loaded>>,
 }
 
 pub(super) fn host(hosting: &Hosting, orders: &Receiver<Order>) -> Result<(), Failure> {
@@ -65,25 +71,24 @@ pub(super) fn host(hosting: &Hosting, orders: &Receiver<Order>) -> Result<(), Fa
 
 impl Host<'_> {
     fn begin(&mut self, id: u64, Ask { adapter, request }: Ask) -> Result<Speaker, Failure> {
-        let sampling = Sampling {
-            max_tokens: request.max_completion_tokens.or(request.max_tokens).map(|tokens| tokens as usize),
-            temperature: request.temperature.unwrap_or(1.0),
-            top_p: request.top_p.unwrap_or(1.0),
-            seed: request.seed.map_or_else(rand::random, i64::cast_unsigned),
-            stop: request.stops().to_vec(),
-        };
-        let read = |folder: PathBuf| Adapter::read(&folder, &self.hosting.setup.model_dir).map(|read| (folder, read));
-        let adapter = adapter.map(read).transpose()?;
+        let sampling = Sampling::requested(&request, rand::random());
+        let adapter = adapter.map(|folder| self.read(folder)).transpose()?;
         let tools = request.tools.map(|tools| json!(tools));
         let answer = self.generator.begin(&self.chat, &json!(request.messages), tools.as_ref(), &sampling)?;
         Ok(Speaker { id, adapter, answer })
     }
 
+    fn read(&self, folder: PathBuf) -> Result<Rc<Loaded>, Failure> {
+        match &self.adapter {
+            Some(set) if set.folder == folder => Ok(set.clone()),
+            _ => Ok(Rc::new(Loaded { adapter: Adapter::read(&folder, &self.hosting.setup.model_dir)?, folder })),
+        }
+    }
+
     fn turn(&mut self, Speaker { id, adapter, answer }: &mut Speaker) -> Result<Option<Completion>, Failure> {
-        let (folder, adapter) = adapter.as_ref().map(|(folder, adapter)| (folder, adapter)).unzip();
-        if folder != self.adapter.as_ref() {
-            self.generator.set_adapter(adapter)?;
-            self.adapter = folder.cloned();
+        if adapter.as_ref().map(|own| &own.folder) != self.adapter.as_ref().map(|set| &set.folder) {
+            self.generator.set_adapter(adapter.as_ref().map(|own| &own.adapter))?;
+            self.adapter = adapter.clone();
         }
         let since = Instant::now();
         loop {

@@ -83,7 +83,7 @@ fn train(training: Training, orders: &Receiver<Order>) -> Result<bool, Failure> 
     let saved = |saved| {
         if let Some(folder) = unexported.take() {
             trainer::create_empty(&folder)?;
-            prepared.encoder.export(&folder)?;
+            prepared.encoder.chat().save(&folder)?;
         }
         send::<()>(&Message::Saved(saved));
         Ok(())

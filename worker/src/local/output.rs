@@ -138,7 +138,7 @@ impl Output {
         let written = self.cache().join("tokenizer");
         if !self.wrote_tokenizer {
             create_empty(&written)?;
-            encoder.export(&written)?;
+            encoder.chat().save(&written)?;
             self.wrote_tokenizer = true;
         }
         fs::read_dir(written)?.try_for_each(|file| {

@@ -10,9 +10,10 @@ use serde::Deserialize;
 
 use super::Worker;
 use super::attempt::Halt;
-use super::inputs::{Inputs, fetch_folder};
+use super::inputs::Inputs;
 use super::retry::persist;
 use crate::pins::Pins;
+use crate::sources::fetch_folder;
 
 pub(super) struct Base {
     pub spec: JobSpec,

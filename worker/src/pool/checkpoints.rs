@@ -12,9 +12,9 @@ use serde_json::json;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::attempt::{Attempt, Halt};
-use super::inputs::fetch_folder;
 use super::retry::{Backoff, persist};
 use crate::retention::{Merit, take_expired};
+use crate::sources::fetch_folder;
 use crate::trainer::{self, Saved};
 
 pub(super) struct Checkpoints<'a> {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use luthier_data::{InputFile, Slice};
 use luthier_engine::Job;
 use luthier_storage::{Access, Error, StoredFile, TRANSFERS_AT_ONCE};
@@ -11,8 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::attempt::{Attempt, Halt};
 use super::retry::persist;
 use crate::pins::{LocalFiles, Pins};
-pub(super) use crate::sources::fetch_folder;
-use crate::sources::{INIT_ADAPTER, RESUME_FROM, TRAINING, VALIDATION, fetch_numbered, folder_files};
+use crate::sources::{INIT_ADAPTER, RESUME_FROM, TRAINING, VALIDATION, fetch_folder, fetch_numbered, folder_files};
 
 /// All that an accepted job trains from, as its row keeps it.
 #[derive(Serialize, Deserialize)]
@@ -99,11 +98,7 @@ async fn store_folder(attempt: &Attempt<'_>, param: &str, folder: Option<&Path>)
 }
 
 async fn store(attempt: &Attempt<'_>, files: &[InputFile]) -> Result<Vec<StoredData>, Halt> {
-    let mut stored = Vec::new();
-    for batch in files.chunks(TRANSFERS_AT_ONCE) {
-        stored.extend(try_join_all(batch.iter().map(|file| store_one(attempt, file))).await?);
-    }
-    Ok(stored)
+    stream::iter(files).map(|file| store_one(attempt, file)).buffered(TRANSFERS_AT_ONCE).try_collect().await
 }
 
 async fn store_one(Attempt { worker, lease, .. }: &Attempt<'_>, file: &InputFile) -> Result<StoredData, Halt> {

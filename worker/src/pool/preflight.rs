@@ -14,7 +14,7 @@ use super::inputs::{Inputs, StoredFiles};
 use super::retry::persist;
 use crate::child::{self, Checked, Task};
 use crate::pins::Pins;
-use crate::sources::{Resolved, Sources, Stored, fields, folder_files, with_faults};
+use crate::sources::{Resolved, Sources, Stored, folder_files, with_faults};
 
 pub(super) async fn run(attempt: &Attempt<'_>) -> Result<Halt, Halt> {
     attempt.unless_stopped(accept(attempt)).await
@@ -61,7 +61,7 @@ async fn resolve(
     folder: &Path,
 ) -> Result<Resolved, Halt> {
     let mut stored = Stored::new();
-    for (param, source) in fields(spec) {
+    for (param, source) in spec.sources() {
         stored.insert(param, find(worker, project, param, source).await?);
     }
     let sources = Sources { access, base: "".as_ref(), folder, stored: Some((&worker.storage, stored)) };
