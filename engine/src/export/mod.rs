@@ -43,7 +43,7 @@ pub type OnProgress<'a> = &'a mut dyn FnMut(u64, u64);
 pub fn check(model_dir: &Path, format: ExportFormat) -> std::result::Result<(), Finding> {
     let model = Architecture::read(model_dir)?;
     match format {
-        ExportFormat::GgufF16 | ExportFormat::GgufQ8_0 => gguf::check(&model, &read_json(model_dir, "config.json")?),
+        ExportFormat::GgufF16 | ExportFormat::GgufQ8_0 => gguf::check(&model),
         _ => Ok(()),
     }
 }

@@ -24,7 +24,7 @@ use serde_json::{Value, json};
 
 pub use names::Names;
 pub use quantized::Ready4Bit;
-pub use rope::Rotary;
+pub use rope::{Rotary, Scaling};
 pub use weights::{Listed, ModelFiles, TensorSource};
 
 use config::Config;

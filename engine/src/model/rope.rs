@@ -8,21 +8,40 @@ use serde_json::{Value, json};
 use super::Architecture;
 use super::config::{Config, invalid, unsupported};
 
+const YARN_SETTINGS: [&str; 6] = ["attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"];
+
+/// How the frequencies were scaled, for an export that names the rule and holds no frequencies.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Scaling {
+    None,
+    Linear(f32),
+    Llama3,
+    /// With a stated factor, and every other setting at its default.
+    PlainYarn {
+        factor: f32,
+        trained: usize,
+    },
+    /// By its name in the config.
+    Other(String),
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rotary {
     /// The base of the frequencies, before any scaling.
     pub theta: f32,
+    pub scaling: Scaling,
     /// Radians per position, for each pair of features.
     pub frequencies: Vec<f32>,
     /// Multiplies cosines and sines.
-    pub gain: f32,
+    gain: f32,
     /// longrope: rows of more than this many tokens turn at these frequencies instead, from their first token.
-    pub long_rows: Option<(usize, Vec<f32>)>,
+    long_rows: Option<(usize, Vec<f32>)>,
 }
 
 impl Rotary {
     /// Nothing turns.
-    pub const NONE: Self = Self { theta: 0.0, frequencies: Vec::new(), gain: 1.0, long_rows: None };
+    pub const NONE: Self =
+        Self { theta: 0.0, scaling: Scaling::None, frequencies: Vec::new(), gain: 1.0, long_rows: None };
 
     pub(super) fn describe(config: &Config, model: &Architecture) -> Result<Self, Finding> {
         let Architecture { head_size, context, .. } = *model;
@@ -47,16 +66,16 @@ impl Rotary {
         let plain = periods.iter().map(|period| 1.0 / period);
         let name = "original_max_position_embeddings";
         let trained_context = config.optional_size(name)?.or(rope.optional_size(name)?).unwrap_or(context);
-        let scaled = |frequencies| Self { theta, frequencies, gain: 1.0, long_rows: None };
+        let scaled = |scaling, frequencies| Self { theta, scaling, frequencies, ..Self::NONE };
 
         let kind_in =
             |rope: &Config| Ok::<_, Finding>(rope.optional::<String>("rope_type")?.or(rope.optional("type")?));
         let kind = kind_in(&config.section("rope_scaling")?)?.or(kind_in(&rope)?);
         let rotary = match (kind.as_deref().unwrap_or("default"), is_phi3) {
-            ("default", _) => Ok(scaled(plain.collect())),
+            ("default", _) => Ok(scaled(Scaling::None, plain.collect())),
             ("linear", _) => {
                 let factor: f32 = rope.required("factor")?;
-                Ok(scaled(plain.map(|frequency| frequency / factor).collect()))
+                Ok(scaled(Scaling::Linear(factor), plain.map(|frequency| frequency / factor).collect()))
             }
             ("llama3", _) => {
                 let factor: f32 = rope.required("factor")?;
@@ -66,7 +85,7 @@ impl Rotary {
                     let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
                     (1.0 - kept) * frequency / factor + kept * frequency
                 };
-                Ok(scaled(plain.map(stretch).collect()))
+                Ok(scaled(Scaling::Llama3, plain.map(stretch).collect()))
             }
             // Early Phi-3 releases used the other two names for longrope.
             ("longrope", _) | ("su" | "yarn", true) => Self::longrope(&rope, &periods, theta, trained_context, context),
@@ -105,7 +124,13 @@ impl Rotary {
             1.0 / (factor as f32 * period) * (1.0 - kept) + 1.0 / period * kept
         });
         let gain = rope.optional("attention_factor")?.unwrap_or(derived_gain as f32);
-        Ok(Self { theta, frequencies: frequencies.collect(), gain, long_rows: None })
+        let is_set = |name| matches!(rope.optional::<Value>(name), Ok(Some(_)));
+        let scaling = if is_set("factor") && !YARN_SETTINGS.into_iter().any(is_set) {
+            Scaling::PlainYarn { factor: factor as f32, trained }
+        } else {
+            Scaling::Other("yarn".into())
+        };
+        Ok(Self { theta, scaling, frequencies: frequencies.collect(), gain, long_rows: None })
     }
 
     fn longrope(rope: &Config, periods: &[f32], theta: f32, trained: usize, context: usize) -> Result<Self, Finding> {
@@ -120,6 +145,7 @@ impl Rotary {
         let derived_gain = (1.0 + extension.max(1.0).ln() / (trained as f64).ln()).sqrt() as f32;
         Ok(Self {
             theta,
+            scaling: Scaling::Other("longrope".into()),
             frequencies: frequencies("short_factor")?,
             gain: rope.optional("attention_factor")?.unwrap_or(derived_gain),
             long_rows: Some((trained, frequencies("long_factor")?)),

@@ -5,7 +5,7 @@ use luthier_spec::Finding;
 
 use super::file::{Metadata, Value};
 use super::unsupported;
-use crate::model::{Architecture, Projection};
+use crate::model::{Architecture, Projection, Rotary, Scaling};
 
 const MODULES: [(&str, &str); 7] = [
     ("q_proj", "attn_q"),
@@ -16,8 +16,6 @@ const MODULES: [(&str, &str); 7] = [
     ("up_proj", "ffn_up"),
     ("down_proj", "ffn_down"),
 ];
-/// llama.cpp's YaRN always takes these at their defaults.
-const YARN_SETTINGS: [&str; 6] = ["attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"];
 
 pub enum Origin {
     /// By its name in transformers.
@@ -27,26 +25,14 @@ pub enum Origin {
     Computed(Vec<f32>),
 }
 
-enum Scaling {
-    None,
-    Linear(f32),
-    Yarn {
-        factor: f32,
-        trained: usize,
-    },
-    /// What each pair's frequency is divided by.
-    ByPair(Vec<f32>),
-}
-
 pub struct Family<'a> {
     model: &'a Architecture,
     /// Mistral is a Llama to llama.cpp.
     name: &'static str,
-    scaling: Scaling,
 }
 
 impl<'a> Family<'a> {
-    pub fn new(model: &'a Architecture, config: &serde_json::Value) -> Result<Self, Finding> {
+    pub fn new(model: &'a Architecture) -> Result<Self, Finding> {
         let name = match &*model.kind {
             "llama" | "mistral" => "llama",
             "qwen2" => "qwen2",
@@ -63,27 +49,12 @@ impl<'a> Family<'a> {
         if name == "qwen2" && model.query_width() != model.width {
             return Err(unsupported("a Qwen2 with a head_dim of its own"));
         }
-        let setting = |name: &str| {
-            let mut values = ["rope_scaling", "rope_parameters"].into_iter().map(|section| &config[section][name]);
-            values.find(|value| !value.is_null())
+        let scaling = match &model.rotary.scaling {
+            Scaling::Llama3 if name != "llama" => "llama3",
+            Scaling::Other(kind) => kind,
+            _ => return Ok(Self { model, name }),
         };
-        let factor = setting("factor").and_then(|factor| factor.as_f64()).map(|factor| factor as f32);
-        let scaling = match (setting("rope_type").or(setting("type")).and_then(|kind| kind.as_str()), factor) {
-            (None | Some("default"), _) => Scaling::None,
-            (Some("linear"), Some(factor)) => Scaling::Linear(factor),
-            (Some("yarn"), Some(factor)) if YARN_SETTINGS.into_iter().all(|name| setting(name).is_none()) => {
-                let name = "original_max_position_embeddings";
-                let trained = config[name].as_u64().or_else(|| setting(name)?.as_u64());
-                Scaling::Yarn { factor, trained: trained.map_or(model.context, |tokens| tokens as usize) }
-            }
-            (Some("llama3"), _) if name == "llama" => {
-                let (theta, frequencies) = (model.rotary.theta, &model.rotary.frequencies);
-                let plain = |pair: usize| theta.powf(pair as f32 / frequencies.len() as f32).recip();
-                Scaling::ByPair(frequencies.iter().enumerate().map(|(pair, scaled)| plain(pair) / scaled).collect())
-            }
-            (Some(other), _) => return Err(unsupported(format!("this model's RoPE scaling, `{other}`"))),
-        };
-        Ok(Self { model, name, scaling })
+        Err(unsupported(format!("this model's RoPE scaling, `{scaling}`")))
     }
 
     pub fn metadata(&self) -> Metadata {
@@ -108,10 +79,10 @@ impl<'a> Family<'a> {
         let scaled = |kind: &str, factor| {
             [("rope.scaling.type", Value::Text(kind.into())), ("rope.scaling.factor", Value::Float(factor))]
         };
-        match self.scaling {
-            Scaling::None | Scaling::ByPair(_) => {}
+        match model.rotary.scaling {
+            Scaling::None | Scaling::Llama3 | Scaling::Other(_) => {}
             Scaling::Linear(factor) => settings.extend(scaled("linear", factor)),
-            Scaling::Yarn { factor, trained } => {
+            Scaling::PlainYarn { factor, trained } => {
                 settings.extend(scaled("yarn", factor));
                 settings.push(("rope.scaling.original_context_length", Value::Count(trained)));
             }
@@ -134,8 +105,10 @@ impl<'a> Family<'a> {
             tensors.push(weight("output", &table, &head));
         }
         tensors.push(weight("output_norm", &[model.width], &model.final_norm_name()));
-        if let Scaling::ByPair(divisors) = &self.scaling {
-            tensors.push(("rope_freqs.weight".into(), vec![divisors.len()], Origin::Computed(divisors.clone())));
+        if let Rotary { scaling: Scaling::Llama3, theta, frequencies, .. } = &model.rotary {
+            let plain = |pair: usize| theta.powf(pair as f32 / frequencies.len() as f32).recip();
+            let divisors = frequencies.iter().enumerate().map(|(pair, scaled)| plain(pair) / scaled).collect();
+            tensors.push(("rope_freqs.weight".into(), vec![frequencies.len()], Origin::Computed(divisors)));
         }
         let [query_norm, key_norm] = names.head_norms.map_or([None; 2], |norms| norms.map(Some));
         let norms = [
@@ -163,5 +136,32 @@ impl<'a> Family<'a> {
             }
         }
         tensors
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_scaling_is_the_one_that_was_trained_however_the_config_spells_it() {
+        let (old, plain) = (json!({"type": "yarn", "factor": 4.0}), json!({"rope_type": "default"}));
+        for spelling in [
+            json!({"rope_scaling": old}),
+            json!({"rope_scaling": old, "rope_parameters": plain}),
+            json!({"rope_parameters": {"full_attention": old}}),
+        ] {
+            let mut config = json!({
+                "model_type": "qwen2", "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1,
+                "num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 16, "max_position_embeddings": 128,
+            });
+            config.as_object_mut().unwrap().extend(spelling.as_object().unwrap().clone());
+            let model = Architecture::from_json(config).unwrap();
+            let metadata = Family::new(&model).unwrap().metadata();
+            let factor = metadata.iter().find(|(key, _)| key == "qwen2.rope.scaling.factor");
+            assert!(matches!(factor, Some((_, Value::Float(4.0)))), "{spelling}");
+        }
     }
 }

@@ -17,7 +17,7 @@ use luthier_spec::Finding;
 use rayon::prelude::*;
 
 use super::merge::Merged;
-use super::{OnProgress, create, read_json};
+use super::{OnProgress, create};
 use crate::Result;
 use crate::model::{Architecture, TensorSource};
 use crate::tensors::Tensor;
@@ -52,13 +52,13 @@ fn unsupported(what: impl std::fmt::Display) -> Finding {
     Finding::error("unsupported_export", format!("Luthier cannot write GGUF for {what}"), remedy).param("format")
 }
 
-pub fn check(model: &Architecture, config: &serde_json::Value) -> std::result::Result<(), Finding> {
-    Family::new(model, config).map(drop)
+pub fn check(model: &Architecture) -> std::result::Result<(), Finding> {
+    Family::new(model).map(drop)
 }
 
 pub fn write(merged: &Merged, chat: &Chat, weights: Weights, to: &Path, progress: OnProgress) -> Result<()> {
     let model = merged.model;
-    let family = Family::new(model, &read_json(merged.model_dir, "config.json")?)?;
+    let family = Family::new(model)?;
     let turns = Turns::probe(chat)?;
     let vocabulary = Vocabulary::read(chat, &to.join("tokenizer"), model.vocabulary, &turns)?;
 
