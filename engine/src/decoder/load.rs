@@ -190,8 +190,14 @@ impl Loader<'_> {
         }
         if let Some(block) = &block {
             self.hash.update(&block.codes);
-            let (Nf4Scales::Plain(scales) | Nf4Scales::Double { group_scales: scales, .. }) = &block.scales;
-            self.hash.update(bytemuck::cast_slice(scales));
+            match &block.scales {
+                Nf4Scales::Plain(scales) => self.hash.update(bytemuck::cast_slice(scales)),
+                Nf4Scales::Double { codes, group_scales, offset } => {
+                    self.hash.update(codes);
+                    self.hash.update(bytemuck::cast_slice(group_scales));
+                    self.hash.update(&offset.to_le_bytes());
+                }
+            }
         }
         Ok(block)
     }
