@@ -59,9 +59,11 @@ pub fn load(files: &mut Files) -> Result<(Tokenizer, Config)> {
     };
     tokenizer.with_padding(None).with_truncation(None)?;
     config::name_ends(&mut config, &model_config, &tokenizer);
+    // An export may stand without config.json, and the class that was passed over would then be believed.
     if !follow(class, &mut tokenizer, &config)? && matches!(class, Class::Generic | Class::Llama) {
-        // An export may stand without config.json, and the class that was passed over would then be believed.
         config.insert(CLASS.into(), "PreTrainedTokenizerFast".into());
+    } else if class == Class::Qwen2 {
+        config.insert(CLASS.into(), "Qwen2Tokenizer".into());
     }
     config::add_missing(&mut tokenizer, listed.into_iter().map(|(_, token)| token).chain(own_tokens), &config)?;
     if whole.is_none() && flag(&config, "add_bos_token") == Some(true) {

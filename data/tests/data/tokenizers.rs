@@ -81,6 +81,18 @@ fn a_pad_token_past_the_embedding_does_no_harm() {
 }
 
 #[test]
+fn a_qwen2_that_names_another_class_splits_alike_from_its_export() {
+    let (texts, cases) = cases();
+    let (job, _) = cases.into_iter().find(|(_, case)| case["model_type"] == "qwen2").unwrap();
+    let (job, exported) = (job.config("tokenizer_class", "GPT2Tokenizer"), Job::on("byte_level"));
+    job.open().unwrap().chat().save(exported.model.path()).unwrap();
+    let [trained, reopened] = [&job, &exported].map(|job| job.open().unwrap());
+    for text in texts {
+        assert_eq!(reopened.chat().text_prompt(&text), trained.chat().text_prompt(&text), "{text:?}");
+    }
+}
+
+#[test]
 fn a_prompt_is_what_training_puts_before_the_answer_also_from_the_export() {
     let templates = [json!(null), json!("plain"), json!("none"), json!(template("inst")), json!(template("tools"))];
     for (model, source) in ["byte_level", "metaspace"].into_iter().flat_map(|m| templates.iter().map(move |t| (m, t))) {
