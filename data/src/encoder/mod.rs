@@ -2,6 +2,7 @@
 
 mod stream;
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use chrono::NaiveDate;
@@ -108,9 +109,11 @@ impl Encoder {
                 (Kind::Text, pair(sides, notes))
             }
             Example::Pair([chosen, rejected]) => {
-                // The sides share their prompt, and so their warnings.
-                let rejected = self.encode_conversation(rejected, &mut Vec::new())?;
-                (Kind::Conversation, pair([self.encode_conversation(chosen, notes)?, rejected], notes))
+                let sides = [self.encode_conversation(chosen, notes)?, self.encode_conversation(rejected, notes)?];
+                // The sides share their prompt, whose warnings count once.
+                let mut codes = HashSet::new();
+                notes.retain(|note| codes.insert(note.code.clone()));
+                (Kind::Conversation, pair(sides, notes))
             }
         };
         for tokens in &mut sequences {

@@ -91,10 +91,7 @@ impl Shapes {
         };
         match &example {
             Example::Conversation(conversation) => messages::check(conversation, notes)?,
-            Example::Pair([chosen, rejected]) => {
-                messages::check(chosen, notes)?;
-                messages::check(rejected, &mut Vec::new())?;
-            }
+            Example::Pair(sides) => sides.iter().try_for_each(|side| messages::check(side, notes))?,
             Example::Text(_) | Example::Tokens(_) | Example::TextPair(_) => {}
         }
         self.check_unused(&fields, &example, notes)?;

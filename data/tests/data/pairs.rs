@@ -78,6 +78,20 @@ fn rows_that_are_no_sound_pairs_are_refused() {
 }
 
 #[test]
+fn either_answer_of_a_pair_gets_its_warnings_and_the_prompt_its_own_once() {
+    let warnings = |prompt: Value, [chosen, rejected]: [Value; 2]| {
+        let dataset = dpo().encode(&[json!({"prompt": prompt, "chosen": chosen, "rejected": rejected})]);
+        dataset.warnings().to_vec()
+    };
+    let odd = json!([{"role": "assistant", "content": "A</s>B", "mood": "glad"}]);
+    let of_chosen = warnings(turns(&["Q"]), [odd.clone(), answer("C")]);
+    assert_eq!(codes(&of_chosen), ["unknown_message_field", "special_token_in_message"]);
+    assert_eq!(warnings(turns(&["Q"]), [answer("C"), odd]), of_chosen);
+    let of_prompt = warnings(turns(&["Q</s>"]), [answer("A"), answer("B")]);
+    assert_eq!(of_prompt, Job::new().encode(&[chat(&["Q</s>", "A"])]).warnings());
+}
+
+#[test]
 fn other_columns_come_with_a_mapping_that_works() {
     let expected = dpo().encode(&[json!({"prompt": "A long post", "chosen": "In short A", "rejected": "In short B"})]);
     for rows in [
