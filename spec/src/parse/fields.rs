@@ -94,6 +94,8 @@ pub(super) fn wrong_type(path: &str, cause: &str) -> Finding {
     let remedy = match default {
         Value::String(text) if text.is_empty() => "Write it as text.".to_owned(),
         Value::Null | Value::Object(_) => "Correct it, or leave it out.".to_owned(),
+        // Its default depends on the method.
+        _ if path == "hyperparameters.learning_rate" => "Correct it, or leave it out.".to_owned(),
         _ => format!("Correct it, or leave it out for the default, {default}."),
     };
     let cause =

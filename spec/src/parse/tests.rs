@@ -50,6 +50,8 @@ fn dpo_has_defaults_of_its_own() {
     };
     assert_eq!(settings("beta: auto"), (5e-6, Some(0.1)));
     assert_eq!(settings("beta: 0.5, learning_rate_multiplier: 2"), (1e-5, Some(0.5)));
+    let refusal = parse("method: {type: dpo}\nhyperparameters: {learning_rate: fast}").unwrap_err();
+    assert_eq!(refusal.remedy, "Correct it, or leave it out.");
 }
 
 #[test]
