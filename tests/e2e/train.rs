@@ -148,3 +148,19 @@ async fn a_gpu_that_is_not_there_is_not_replaced_by_the_cpu() {
     assert_mentions(&workspace.luthier("train job.json --output out --device cuda:99").fails().await, &["cuda:99"]);
     assert!(!workspace.path("out/adapter").exists());
 }
+
+#[tokio::test]
+async fn a_rerun_gives_templates_the_date_that_the_run_began_with() {
+    let workspace = Workspace::new();
+    let template = "{{ strftime_now('%Y') }}{% for m in messages %} {{ m.role }}: {{ m.content }}{% endfor %}\
+                    {% if add_generation_prompt %} assistant:{% endif %}";
+    workspace.spec(json!({"data": {"chat_template": template}}));
+    workspace.train("out").await;
+    workspace.luthier(TRAIN).succeeds().await;
+
+    // Only if the stored date is the one that is read do the tokens change with it.
+    let mut record: Value = serde_json::from_slice(&workspace.read("out/run.json")).unwrap();
+    record["pins"]["date"] = "2001-02-03".into();
+    workspace.write("out/run.json", record.to_string());
+    assert_mentions(&workspace.luthier(TRAIN).fails().await, &["the training data changed"]);
+}
